@@ -1,0 +1,91 @@
+"""What a user can ask for, checked once for the command line and for Python alike."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import Any
+
+from launcher.errors import InputError, brief, suggest
+
+DEFAULT_NEW_TOKENS = 128
+DEFAULT_TEMPERATURE = 0.9
+_LARGEST_COUNT = 2**31 - 1
+
+
+def _require(option: str, value: Any, kind: type, least: float, most: float = math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, kind) or not least <= value <= most or value == math.inf:  # type: ignore[operator]
+        number = "a whole number" if kind is Integral else "a number"
+        limits = f"of {least} or more" if most == math.inf else f"from {least} to {most:,}"
+        raise InputError(f"--{option} is {brief(value)}, but it must be {number} {limits}.")
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    config: str
+    checkpoint: str | None = None
+    step: int | None = None
+    revision: str | None = None
+    tokenizer: str | None = None
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    precision: str = "auto"
+    devices: str = "auto"
+    mesh: str | None = None
+    batch: int | None = None
+    context: int | None = None
+    wait: float = 0  # seconds, for a busy accelerator
+
+    def __post_init__(self) -> None:
+        if self.precision != "auto":
+            raise InputError(
+                f"--precision {brief(self.precision)} is not available: this version has only auto, which changes "
+                "no weight. Leave the option out."
+            )
+        _require("wait", self.wait, Real, 0)
+        if self.batch is not None:
+            _require("batch", self.batch, Integral, 1, 4096)
+        if self.context is not None:
+            _require("context", self.context, Integral, 1)
+
+
+@dataclass(frozen=True)
+class Generation:
+    """How to continue a prompt. docs/predict.md describes each field as its option."""
+
+    max_new_tokens: int | None = None  # None is the default, or as many as the context has room for
+    temperature: float = DEFAULT_TEMPERATURE
+    top_k: int = 0
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None
+    samples: int = 1
+    stop: Sequence[str] = ()
+    ignore_eos: bool = False
+    truncate: bool = False
+    logprobs: bool = False
+
+    def __post_init__(self) -> None:
+        if self.max_new_tokens is not None:
+            _require("max-new-tokens", self.max_new_tokens, Integral, 0)
+        if self.seed is not None:
+            _require("seed", self.seed, Integral, 0)
+        _require("temperature", self.temperature, Real, 0)
+        _require("top-k", self.top_k, Integral, 0, _LARGEST_COUNT)
+        _require("top-p", self.top_p, Real, 0, 1)
+        _require("repetition-penalty", self.repetition_penalty, Real, 0.001, 1000)
+        _require("samples", self.samples, Integral, 1, _LARGEST_COUNT)
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        if not isinstance(stops, Sequence) or not all(isinstance(stop, str) and stop for stop in stops):
+            raise InputError(f"--stop is {brief(self.stop)}, but each stop string must be text, and not empty.")
+        object.__setattr__(self, "stop", tuple(stops))
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> "Generation":
+        """None stands for a field's default."""
+        known = [field.name for field in fields(cls)]
+        for name in keywords.keys() - known:
+            raise InputError(f"unknown option {brief(name)}. {suggest(name, known)}")
+        return cls(**{name: value for name, value in keywords.items() if value is not None})

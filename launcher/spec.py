@@ -1,0 +1,103 @@
+"""The frozen description of a model. Shapes, memory, validation and shardings all derive from it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from launcher.errors import InputError
+
+Family = Literal["gpt2", "gpt-neo", "gpt-j"]
+Activation = Literal["gelu_tanh", "gelu_erf", "relu", "silu"]
+Axis = Literal["embed", "heads", "mlp", "vocab", "position"]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A matrix is [inputs, outputs]. The `heads` axis holds each head's features in one run."""
+
+    shape: tuple[int, ...]
+    axes: tuple[Axis, ...]
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    family: Family
+    layers: int
+    heads: int
+    width: int
+    mlp_width: int
+    vocab_size: int
+    context: int
+    windows: tuple[int | None, ...]  # per layer: positions a query sees, itself included; None is all
+    rotary_dims: int  # leading features of each head that rotate; 0 means learned positions
+    activation: Activation
+    norm_epsilon: float
+    scaled_attention: bool
+    tied_head: bool
+
+    def __post_init__(self) -> None:
+        if self.width % self.heads:
+            raise InputError(f"a width of {self.width} does not divide into {self.heads} heads. Correct one of them.")
+        if self.rotary_dims % 2 or self.rotary_dims > self.head_dim:
+            raise InputError(
+                f"{self.rotary_dims} rotary dimensions do not fit: use an even number up to the head size, "
+                f"{self.head_dim}."
+            )
+        if len(self.windows) != self.layers:
+            raise InputError(
+                f"the attention pattern covers {len(self.windows)} layers but the model has {self.layers}. "
+                "Correct one of them."
+            )
+
+    @property
+    def head_dim(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def attention_scale(self) -> float:
+        return self.head_dim**-0.5 if self.scaled_attention else 1.0
+
+    @property
+    def parallel_block(self) -> bool:
+        """Whether one norm feeds attention and the MLP side by side."""
+        return self.family == "gpt-j"
+
+    def axis_size(self, axis: Axis) -> int:
+        return {
+            "embed": self.width,
+            "heads": self.width,
+            "mlp": self.mlp_width,
+            "vocab": self.vocab_size,
+            "position": self.context,
+        }[axis]
+
+    def tensors(self) -> dict[str, TensorSpec]:
+        """Every tensor of the model, by canonical name."""
+        # Tables have a column for each entry: the embedding is the matrix that a tied head multiplies by.
+        axes: dict[str, tuple[Axis, ...]] = {"embedding.weight": ("embed", "vocab")}
+
+        def add_norm(name: str) -> None:
+            axes[f"{name}.weight"] = axes[f"{name}.bias"] = ("embed",)
+
+        def add_linear(name: str, inputs: Axis, outputs: Axis, bias: bool) -> None:
+            axes[f"{name}.weight"] = (inputs, outputs)
+            if bias:
+                axes[f"{name}.bias"] = (outputs,)
+
+        if not self.rotary_dims:
+            axes["positions.weight"] = ("embed", "position")
+        for index in range(self.layers):
+            layer = f"layers.{index}"
+            add_norm(f"{layer}.attention_norm")
+            for part in ("query", "key", "value"):
+                add_linear(f"{layer}.{part}", "embed", "heads", bias=self.family == "gpt2")
+            add_linear(f"{layer}.attention_out", "heads", "embed", bias=self.family != "gpt-j")
+            if not self.parallel_block:
+                add_norm(f"{layer}.mlp_norm")
+            add_linear(f"{layer}.mlp_in", "embed", "mlp", bias=True)
+            add_linear(f"{layer}.mlp_out", "mlp", "embed", bias=True)
+        add_norm("final_norm")
+        if not self.tied_head:
+            axes["head.weight"] = ("embed", "vocab")
+        if self.family == "gpt-j":
+            axes["head.bias"] = ("vocab",)
+        return {name: TensorSpec(tuple(map(self.axis_size, along)), along) for name, along in axes.items()}
