@@ -1,0 +1,1 @@
+"""Finds a model's files, and reads its tensors lazily under canonical names."""

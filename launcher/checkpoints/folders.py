@@ -1,0 +1,127 @@
+"""The places that hold a model's files: a folder on disk, or a repository on the Hugging Face hub."""
+
+import contextlib
+import logging
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Protocol
+
+from launcher.errors import InputError, LaunchError
+
+log = logging.getLogger(__name__)
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_FILE_SUFFIXES = (".json", ".yaml", ".yml", ".safetensors", ".bin")
+
+
+class Folder(Protocol):
+    def first_of(self, *names: str) -> str | None:
+        """One of the names that is here, preferring the earlier."""
+
+    def file(self, name: str) -> Path:
+        """The file on disk, downloaded if need be."""
+
+    def needs_download(self, name: str) -> bool: ...
+
+
+def is_hub_id(text: str, base: Path = Path()) -> bool:
+    """`owner/name`, unless it reads as a mistyped path: one that names a file, or starts in a folder here."""
+    return bool(_HUB_ID.fullmatch(text)) and not text.endswith(_FILE_SUFFIXES) and not (base / text).parent.is_dir()
+
+
+@dataclass(frozen=True)
+class LocalFolder:
+    path: Path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def first_of(self, *names: str) -> str | None:
+        return next((name for name in names if (self.path / name).is_file()), None)
+
+    def file(self, name: str) -> Path:
+        if not self.first_of(name):
+            raise InputError(f"{self.path / name} is missing. Copy or download the checkpoint again.")
+        return self.path / name
+
+    def needs_download(self, name: str) -> bool:
+        return False
+
+
+class HubFolder:
+    """Every file comes from one commit. Without a revision, a cached model needs no network."""
+
+    def __init__(self, repository: str, revision: str | None) -> None:
+        self._repository, self._revision = repository, revision
+        self._snapshot: Path | None = None
+
+    def __str__(self) -> str:
+        return self._repository + (f"@{self._revision}" if self._revision else "")
+
+    def first_of(self, *names: str) -> str | None:
+        return next(filter(self._cached, names), None) or next((name for name in names if name in self._listing), None)
+
+    def file(self, name: str) -> Path:
+        return self._cached(name) or self._download(name)
+
+    def needs_download(self, name: str) -> bool:
+        return self._cached(name) is None
+
+    def _cached(self, name: str) -> Path | None:
+        from huggingface_hub import try_to_load_from_cache
+
+        if self._snapshot is None and self._revision is not None:
+            return None  # the branch may have moved
+        with self._explained():
+            found = try_to_load_from_cache(self._repository, name, revision=self._commit)
+        return self._pin(found) if isinstance(found, str) else None
+
+    def _download(self, name: str) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        log.info("fetching %s from %s", name, self)
+        with self._explained():
+            return self._pin(hf_hub_download(self._repository, name, revision=self._commit))
+
+    def _pin(self, path: str) -> Path:
+        self._snapshot = Path(path).parent
+        return Path(path)
+
+    @property
+    def _commit(self) -> str | None:
+        return self._snapshot.name if self._snapshot else self._revision
+
+    @cached_property
+    def _listing(self) -> list[str]:
+        from huggingface_hub import list_repo_files, try_to_load_from_cache
+
+        try:
+            with self._explained():
+                return list_repo_files(self._repository, revision=self._commit)
+        except InputError:
+            raise
+        except LaunchError:
+            config = try_to_load_from_cache(self._repository, "config.json", revision=self._commit)
+            if not isinstance(config, str):
+                raise
+            log.warning("cannot reach the hub, so only the cached files of %s are at hand", self)
+            return [path.name for path in self._pin(config).parent.iterdir()]
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # the hub's client lets its HTTP library's own errors through
+            status = getattr(getattr(error, "response", None), "status_code", None)
+            if status in (401, 403, 404) or isinstance(error, ValueError):
+                raise InputError(
+                    f"{self} is neither a path here nor a model that the hub will give us. Check the spelling, "
+                    "and for a private model run `hf auth login`."
+                ) from error
+            raise LaunchError(
+                f"cannot fetch {self} from the hub: {str(error).strip().partition(chr(10))[0]}. Check the network "
+                "and free disk space, or give a local copy with --checkpoint."
+            ) from error

@@ -1,0 +1,197 @@
+"""PyTorch's .bin files, zip and legacy. Their pickles are interpreted as data: nothing that they name is run."""
+
+import io
+import pickletools
+import struct
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import ml_dtypes
+import numpy as np
+
+from launcher.checkpoints.tensor import Tensor, mapped_tensor
+from launcher.errors import InputError, brief
+
+_MOST_PICKLE_BYTES = 16 << 20  # GPT-J-6B's is under 100 kB
+_NOT_A_STATE_DICT = "holds more than a model's tensors. Save the model's state_dict() alone."
+_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_STORAGES = {
+    f"torch {name}Storage": np.dtype(kind)
+    for name, kind in {
+        "Float": np.float32,
+        "Half": np.float16,
+        "BFloat16": ml_dtypes.bfloat16,
+        "Double": np.float64,
+        "Long": np.int64,
+        "Int": np.int32,
+        "Char": np.int8,
+        "Byte": np.uint8,
+        "Bool": np.bool_,
+    }.items()
+}
+
+
+@dataclass(frozen=True)
+class _Storage:
+    key: str
+    dtype: np.dtype
+
+
+@dataclass(frozen=True)
+class _View:
+    storage: _Storage
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+_BUILDERS: dict[str, Any] = {
+    "collections OrderedDict": dict,
+    "torch._utils _rebuild_tensor_v2": lambda *arguments: _View(*arguments[:4]),
+    "torch._utils _rebuild_parameter": lambda view, *_: view,
+}
+_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
+_LITERALS = {
+    *("BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT"),
+    *("BINUNICODE", "SHORT_BINUNICODE", "BINSTRING", "SHORT_BINSTRING"),
+}
+_TUPLES = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
+
+
+def recognises(start: bytes) -> bool:
+    return start.startswith(b"PK\x03\x04") or (start.startswith(b"\x80") and _LEGACY_MAGIC in start[:32])
+
+
+def read_headers(file: Path) -> dict[str, Tensor]:
+    try:
+        with file.open("rb") as opened:
+            state, extents = _read_zip(opened) if opened.read(2) == b"PK" else _read_legacy(opened)
+        size = file.stat().st_size
+        if any(start + length > size for start, length in extents.values()):
+            raise ValueError("it ends before its tensors do")
+        return {name: _tensor(file, view, *extents[view.storage.key]) for name, view in _views(state).items()}
+    except InputError as error:
+        raise InputError(f"{file} {error}") from None
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        NotImplementedError,
+        struct.error,
+        zipfile.error,
+    ) as error:
+        raise InputError(f"{file} is cut short or damaged ({error}). Copy or download it again.") from None
+
+
+def _views(state: dict[Any, Any]) -> dict[str, _View]:
+    if not all(isinstance(name, str) and isinstance(view, _View) for name, view in state.items()):
+        raise InputError(_NOT_A_STATE_DICT)
+    return state
+
+
+def _tensor(file: Path, view: _View, start: int, length: int) -> Tensor:
+    dtype = view.storage.dtype
+    if not all(type(number) is int and 0 <= number < 2**48 for number in (view.offset, *view.shape, *view.strides)):
+        raise ValueError("a tensor's size is not a count")
+    last = view.offset + sum((size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True))
+    if all(view.shape) and (last + 1) * dtype.itemsize > length:
+        raise ValueError("a tensor reaches outside its storage")
+    strides = tuple(stride * dtype.itemsize for stride in view.strides)
+    return mapped_tensor(file, start + view.offset * dtype.itemsize, tuple(view.shape), dtype, strides)
+
+
+def _read_zip(opened: IO[bytes]) -> tuple[Any, dict[str, tuple[int, int]]]:
+    """The state dict, and each storage's offset and length in the file."""
+    members = {}
+    for member in zipfile.ZipFile(opened).infolist():
+        if member.compress_type != zipfile.ZIP_STORED:
+            raise InputError("is a compressed archive, which torch.save does not write. Unpack it first.")
+        opened.seek(member.header_offset + 26)
+        name_and_extra = sum(struct.unpack("<HH", opened.read(4)))
+        members[member.filename.partition("/")[2]] = (opened.tell() + name_and_extra, member.file_size)
+    start, length = members["data.pkl"]
+    opened.seek(start)
+    state = _interpret(io.BytesIO(opened.read(min(length, _MOST_PICKLE_BYTES))))
+    return state, {name.removeprefix("data/"): extent for name, extent in members.items()}
+
+
+def _read_legacy(opened: IO[bytes]) -> tuple[Any, dict[str, tuple[int, int]]]:
+    opened.seek(0)
+    pickles = io.BytesIO(opened.read(_MOST_PICKLE_BYTES))
+    _magic, _protocol, _system, state, keys = (_interpret(pickles) for _ in range(5))
+    item_bytes = {view.storage.key: view.storage.dtype.itemsize for view in _views(state).values()}
+    extents, position = {}, pickles.tell()
+    for key in map(_text, keys):
+        opened.seek(position)
+        extents[key] = (position + 8, struct.unpack("<Q", opened.read(8))[0] * item_bytes[key])
+        position = sum(extents[key])
+    return state, extents
+
+
+def _text(key: object) -> str:
+    """Only text is hashed: hashing a nest of tuples can take for ever."""
+    if not isinstance(key, str):
+        raise InputError(_NOT_A_STATE_DICT)
+    return key
+
+
+def _allowed(name: str) -> Any:
+    if name not in _BUILDERS and name not in _STORAGES:
+        raise InputError(
+            f"names {brief(name.replace(' ', '.'))}, which is code and not a tensor, so it will not be loaded. "
+            "If you trust the file, load it with torch and save its state_dict() alone."
+        )
+    return (_BUILDERS | _STORAGES)[name]
+
+
+def _interpret(pickled: IO[bytes]) -> Any:
+    """The opcodes that a state dict uses. `pickle.Unpickler` would size its memo by a number in the file."""
+    stack: list[Any] = []
+    marks: list[int] = []
+    memo: dict[Any, Any] = {}
+
+    def take(count: int | None = None) -> list[Any]:
+        start = marks.pop() if count is None else len(stack) - count
+        taken, stack[start:] = stack[start:], []
+        return taken
+
+    for opcode, argument, _ in pickletools.genops(pickled):
+        match opcode.name:
+            case "PROTO" | "FRAME" | "STOP":
+                pass
+            case name if name in _LITERALS or name in _CONSTANTS:
+                stack.append(_CONSTANTS.get(name, argument))
+            case name if name in _TUPLES or name == "TUPLE":
+                stack.append(tuple(take(_TUPLES.get(name))))
+            case "EMPTY_LIST" | "EMPTY_DICT":
+                stack.append([] if opcode.name == "EMPTY_LIST" else {})
+            case "MARK":
+                marks.append(len(stack))
+            case "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
+                memo[len(memo) if argument is None else argument] = stack[-1]
+            case "BINGET" | "LONG_BINGET":
+                stack.append(memo[argument])
+            case "APPEND" | "APPENDS":
+                items = take(1 if opcode.name == "APPEND" else None)
+                stack[-1].extend(items)
+            case "SETITEM" | "SETITEMS":
+                items = take(2 if opcode.name == "SETITEM" else None)
+                stack[-1].update(zip(map(_text, items[::2]), items[1::2], strict=True))
+            case "GLOBAL" | "STACK_GLOBAL":
+                stack.append(_allowed(str(argument) if argument else " ".join(take(2))))
+            case "REDUCE":
+                builder, arguments = take(2)
+                stack.append(builder(*arguments))
+            case "BUILD":  # a state dict's _metadata
+                stack.pop()
+            case "BINPERSID":
+                _, dtype, key, *_ = stack.pop()
+                if not isinstance(dtype, np.dtype):
+                    raise ValueError("a storage has no type")
+                stack.append(_Storage(_text(key), dtype))
+            case _:
+                raise InputError(_NOT_A_STATE_DICT)
+    return stack.pop()

@@ -1,0 +1,1 @@
+"""Each config dialect to the model's description."""

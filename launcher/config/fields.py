@@ -1,0 +1,94 @@
+"""Typed reading of a config's keys, with errors that name the file, the key and the rule."""
+
+import contextlib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from launcher.errors import InputError, brief, suggest
+from launcher.spec import ModelSpec
+
+T = TypeVar("T")
+MOST_LAYERS = 4096
+_LARGEST_SIZE = 2**24
+
+
+@dataclass(frozen=True)
+class Config:
+    path: Path
+    spec: ModelSpec
+    end_tokens: tuple[int, ...] | None = None  # None if the config does not say
+    checkpoint: str | None = None  # a path, relative to the config's folder, or a hub id
+    revision: str | None = None
+    tokenizer: str | None = None
+    exact_dtype: str | None = None  # a 16-bit type known to hold every weight of `checkpoint`
+
+
+@dataclass(frozen=True)
+class Fields:
+    """A key set to null counts as absent. A default of None makes a key required."""
+
+    values: Mapping[str, Any]
+
+    def integer(self, key: str, default: int | None = None, least: int = 1, most: int = _LARGEST_SIZE) -> int:
+        value = self._get(key, default)
+        number = _as_number(value)
+        if not (number.is_integer() and least <= number <= most):
+            self.refuse(key, f"a whole number from {least} to {most:,}")
+        return int(number)
+
+    def positive(self, key: str, default: float) -> float:
+        number = _as_number(self._get(key, default))
+        if not 0 < number < math.inf:
+            self.refuse(key, "a positive number")
+        return number
+
+    def flag(self, key: str, default: bool) -> bool:
+        word = str(self._get(key, default)).lower()
+        if word not in ("true", "false"):
+            self.refuse(key, "true or false")
+        return word == "true"
+
+    def text(self, key: str) -> str | None:
+        value = self.values.get(key)
+        if value is not None and not (isinstance(value, str) and value):
+            self.refuse(key, "text (put it in quotes)")
+        return value
+
+    def choice(self, key: str, choices: Mapping[str, T], default: str | None = None) -> T:
+        word = str(self._get(key, default)).strip().lower()
+        if word not in choices:
+            raise InputError(f"{key} is {brief(self.values[key])}, which is not supported. {suggest(word, choices)}")
+        return choices[word]
+
+    def token_ids(self, key: str) -> tuple[int, ...] | None:
+        """One id or a list of them. Here null means that there are none, and None that the key is absent."""
+        if key not in self.values:
+            return None
+        value = self.values[key]
+        listed = [] if value is None else value if isinstance(value, list) else [value]
+        return tuple(Fields({key: item}).integer(key, least=0) for item in listed)
+
+    def windows(self, key: str, kinds: Any, window: int) -> tuple[int | None, ...]:
+        if not (isinstance(kinds, list) and kinds and all(kind in ("global", "local") for kind in kinds)):
+            self.refuse(key, "a list of the layer kinds global and local")
+        return tuple(window if kind == "local" else None for kind in kinds)
+
+    def refuse(self, key: str, rule: str) -> NoReturn:
+        raise InputError(f"{key} is {brief(self.values.get(key))}, but it must be {rule}.")
+
+    def _get(self, key: str, default: object) -> Any:
+        value = self.values.get(key)
+        if value is None and default is None:
+            raise InputError(f"the key {key} is missing. Add it.")
+        return default if value is None else value
+
+
+def _as_number(value: object) -> float:
+    """Text counts, since YAML reads 1e-5 as text and people quote numbers."""
+    if isinstance(value, int | float | str) and not isinstance(value, bool):
+        with contextlib.suppress(ValueError, OverflowError):
+            return float(value)
+    return math.nan

@@ -1,0 +1,76 @@
+"""Reads a config file and tells its dialect."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from launcher.config.fields import Config, Fields
+from launcher.config.huggingface import is_huggingface, read_huggingface
+from launcher.config.native import read_native
+from launcher.errors import InputError, brief
+
+BUNDLED = Path(__file__).with_name("bundled")
+MOST_CONFIG_BYTES = 1 << 20
+
+
+def bundled_configs() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(BUNDLED.glob("*.yaml"))}
+
+
+def read_config(path: Path) -> Config:
+    fields = Fields(read_mapping(path, MOST_CONFIG_BYTES))
+    try:
+        if "family" not in fields.values and is_huggingface(fields):
+            return read_huggingface(path, fields)
+        if "family" in fields.values or path.suffix.lower() != ".json":
+            return read_native(path, fields)
+        raise InputError(
+            "this is neither a Hugging Face config (it has no model_type) nor one of ours (it has no family). "
+            "Describe the model in YAML, as docs/configs.md shows."
+        )
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def read_mapping(path: Path, most_bytes: int) -> dict[str, Any]:
+    """A JSON or YAML file that holds one mapping."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(most_bytes + 1)
+        if len(content) > most_bytes:
+            raise InputError(f"it is over the limit of {most_bytes:,} bytes. Is it the right file?")
+        is_json = path.suffix.lower() == ".json"
+        values = json.loads(content) if is_json else yaml.load(content, _StrictLoader)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from None
+    except RecursionError:
+        raise InputError(f"cannot read {path}: its values are nested too deeply.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{path}{line} is not valid YAML: {error.problem}.") from None
+    except (UnicodeError, yaml.reader.ReaderError):
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except ValueError as error:
+        raise InputError(f"cannot read {path}: {error}") from None
+    if not isinstance(values, dict):
+        raise InputError(f"{path} must hold keys and their values, but it holds {brief(values)}.")
+    return values
+
+
+class _StrictLoader(yaml.SafeLoader):
+    """Refuses aliases, which can expand without bound, and repeated keys, of which YAML would keep the last."""
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        if self.check_event(yaml.AliasEvent):
+            raise yaml.MarkedYAMLError(problem="write this alias out in full", problem_mark=self.get_mark())
+        return super().compose_node(parent, index)
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{brief(key.value)} is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)

@@ -1,0 +1,79 @@
+"""The config.json that transformers writes. A missing key has the default that transformers gives it."""
+
+from pathlib import Path
+from typing import Any
+
+from launcher.config.fields import MOST_LAYERS, Config, Fields
+from launcher.spec import Activation, Family, ModelSpec
+
+_FAMILIES: dict[str, Family] = {"gpt2": "gpt2", "gpt_neo": "gpt-neo", "gptj": "gpt-j"}
+_ACTIVATIONS: dict[str, Activation] = {
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu": "gelu_erf",
+    "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
+}
+# For each family, the key and default of its layers, heads, width and context.
+_SIZES: dict[Family, dict[str, int]] = {
+    "gpt2": {"n_layer": 12, "n_head": 12, "n_embd": 768, "n_positions": 1024},
+    "gpt-j": {"n_layer": 28, "n_head": 16, "n_embd": 4096, "n_positions": 2048},
+    "gpt-neo": {"num_layers": 24, "num_heads": 16, "hidden_size": 2048, "max_position_embeddings": 2048},
+}
+_COMMON_NAMES = ("num_hidden_layers", "num_attention_heads", "hidden_size", "max_position_embeddings")
+_UNSUPPORTED = ("scale_attn_by_inverse_layer_idx", "add_cross_attention", "pruned_heads", "quantization_config")
+
+
+def is_huggingface(fields: Fields) -> bool:
+    return "model_type" in fields.values or "n_positions" in fields.values  # transformers 2 wrote no model_type
+
+
+def read_huggingface(path: Path, fields: Fields) -> Config:
+    family = fields.choice("model_type", _FAMILIES, "gpt2")
+    for key in _UNSUPPORTED:
+        if fields.values.get(key):
+            fields.refuse(key, "off: launch does not compute that variant")
+    layers, heads, width, context = (
+        fields.integer(common if common in fields.values else key, default, most=most)
+        for (key, default), common, most in zip(
+            _SIZES[family].items(), _COMMON_NAMES, (MOST_LAYERS, *[2**24] * 3), strict=True
+        )
+    )
+    is_neo = family == "gpt-neo"
+    spec = ModelSpec(
+        family=family,
+        layers=layers,
+        heads=heads,
+        width=width,
+        mlp_width=fields.integer("intermediate_size" if is_neo else "n_inner", 4 * width),
+        vocab_size=fields.integer("vocab_size", 50400 if family == "gpt-j" else 50257),
+        context=context,
+        windows=_neo_windows(fields) if is_neo else (None,) * layers,
+        rotary_dims=_rotary_dims(fields, width // heads) if family == "gpt-j" else 0,
+        activation=fields.choice("activation_function", _ACTIVATIONS, "gelu_new"),
+        norm_epsilon=fields.positive("layer_norm_epsilon", 1e-5),
+        scaled_attention=fields.flag("scale_attn_weights", True) if family == "gpt2" else not is_neo,
+        tied_head=fields.flag("tie_word_embeddings", family != "gpt-j"),
+    )
+    return Config(path, spec, end_tokens=fields.token_ids("eos_token_id"))
+
+
+def _rotary_dims(fields: Fields, head_dim: int) -> int:
+    return fields.integer("rotary_dim", head_dim if "rotary_dim" in fields.values else 64)  # null turns them all
+
+
+def _neo_windows(fields: Fields) -> tuple[int | None, ...]:
+    window = fields.integer("window_size", 256)
+    if fields.values.get("attention_layers"):
+        return fields.windows("attention_layers", fields.values["attention_layers"], window)
+    groups: Any = fields.values.get("attention_types") or [[["global", "local"], 12]]
+    windows: tuple[int | None, ...] = ()
+    for group in groups if isinstance(groups, list) else [None]:
+        match group:
+            case [list(kinds), int(repeats)] if len(windows) + len(kinds) * repeats <= MOST_LAYERS:
+                windows += fields.windows("attention_types", kinds, window) * repeats
+            case _:
+                fields.refuse("attention_types", 'pairs of kinds and repeats, such as [[["global", "local"], 6]]')
+    return windows
