@@ -1,0 +1,83 @@
+"""Decides which devices a run gets. It never falls to the CPU in silence."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from launcher.checks.gpu import is_available, unavailable
+from launcher.checks.machine import MACHINE_CHECKS
+from launcher.checks.result import Result, run_check
+from launcher.checks.software import check_apple
+from launcher.devices.cpu import cpu_devices
+from launcher.devices.device import Backend, Device
+from launcher.devices.host import Host
+from launcher.devices.request import DeviceRequest
+from launcher.errors import BusyError, DeviceError
+
+ON_THE_CPU = "To go on without it, add --devices cpu."
+_BACKENDS: dict[str | None, tuple[Backend, ...]] = {
+    None: ("tpu", "cuda", "rocm"),
+    "tpu": ("tpu",),
+    "gpu": ("cuda", "rocm"),
+    "cpu": (),
+}
+
+
+@dataclass(frozen=True)
+class Admission:
+    devices: tuple[Device, ...]
+    notices: tuple[str, ...]  # one line each
+
+
+def admit(host: Host, request: DeviceRequest) -> Admission:
+    passed_over: list[str] = []
+    wanted = _BACKENDS[request.platform]
+    for backend in [backend for backend in wanted if backend in host.accelerators]:
+        warnings = _passed_checks(host, backend)
+        if devices := host.devices_of(backend):
+            return Admission(_chosen_cards(host, devices, request), tuple(map(_headline, warnings)))
+        passed_over += map(_headline, warnings[:1])
+    if request.platform in ("gpu", "tpu"):
+        cause = passed_over[0] if passed_over else f"this machine has no {request.platform.upper()}"
+        raise DeviceError(f"--devices {request.platform} cannot be had: {cause}. {ON_THE_CPU}")
+    if request.platform is None and (apple := check_apple(host)):
+        passed_over.append(_headline(apple))
+    notices = [f"running on the CPU: {'; '.join(passed_over)}"] if passed_over else []
+    return Admission(cpu_devices(request.cpu_count), (*notices, *map(_headline, _passed_checks(host, "cpu"))))
+
+
+def _passed_checks(host: Host, backend: Backend) -> list[Result]:
+    """Raises if any fails. Otherwise gives the warnings, those about the backend's own hardware first."""
+    relevant = sorted(
+        (entry for entry in MACHINE_CHECKS.values() if backend in entry[1]), key=lambda entry: len(entry[1])
+    )
+    results = list(filter(None, (run_check(check, host) for check, _ in relevant)))
+    if failures := [result for result in results if result.status == "fail"]:
+        raise _refusal(failures, backend)
+    return [result for result in results if result.status == "warn"]
+
+
+def _chosen_cards(host: Host, devices: tuple[Device, ...], request: DeviceRequest) -> tuple[Device, ...]:
+    by_index = {device.index: device for device in devices}
+    if absent := [index for index in request.gpu_indices or () if index not in by_index]:
+        known = ", ".join(f"gpu:{device.index} ({device.kind})" for device in devices)
+        raise DeviceError(f"there is no usable gpu:{absent[0]}. Choose from: {known}.")
+    chosen = [by_index[index] for index in request.gpu_indices or by_index]
+    if devices[0].backend != "cuda":
+        return tuple(chosen)
+    cards = host.nvidia.visible
+    taken = [cards[device.index] for device in chosen if not is_available(cards[device.index])]
+    if taken and request.gpu_indices:
+        raise _refusal([unavailable(taken)], "cuda")
+    return tuple(device for device in chosen if is_available(cards[device.index]))
+
+
+def _refusal(failures: Iterable[Result], backend: Backend) -> DeviceError:
+    """Waiting is offered only where it could cure every failure."""
+    failures = list(failures)
+    lines = [f"{failure.summary}\n  fix: {failure.fix}" for failure in failures]
+    kind = BusyError if all(failure.busy for failure in failures) else DeviceError
+    return kind("\n".join(lines if backend == "cpu" else [*lines, ON_THE_CPU]))
+
+
+def _headline(result: Result) -> str:
+    return result.summary.partition("\n")[0]

@@ -1,0 +1,99 @@
+"""Turns prompts into token ids that the model can take, or says why it cannot."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral
+
+from tokenizers import Tokenizer
+
+from launcher.errors import InputError, brief
+from launcher.options import DEFAULT_NEW_TOKENS, Generation
+
+Prompt = str | Sequence[int]
+MOST_PROMPT_CHARACTERS = 4_000_000
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    size: int
+    real_size: int  # ids from here on are padding, and are never picked
+    end_tokens: tuple[int, ...]
+    tokenizer: Tokenizer | None
+
+    def require_tokenizer(self, need: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise InputError(
+                f"{need} needs a tokenizer, and none lies with the weights. Name one with --tokenizer "
+                "(--tokenizer gpt2 if the model kept GPT-2's), or work with token ids."
+            )
+        return self.tokenizer
+
+
+@dataclass(frozen=True)
+class PromptRules:
+    vocabulary: Vocabulary
+    context: int
+    generation: Generation
+
+    def __post_init__(self) -> None:
+        if self.generation.stop:
+            self.vocabulary.require_tokenizer("--stop")
+        if (wanted := self.generation.max_new_tokens or 0) >= self.context:
+            raise InputError(
+                f"--max-new-tokens {wanted} leaves no room for a prompt in the context of {self.context}. "
+                f"Ask for at most {self.context - 1}."
+            )
+
+    def longest(self, prompt_length: int) -> int:
+        """How many tokens a prompt and its completion can come to."""
+        wanted = self.generation.max_new_tokens
+        return min(self.context, prompt_length + (DEFAULT_NEW_TOKENS if wanted is None else wanted))
+
+    def encode(self, prompt: object) -> list[int]:
+        tokens = self._fit(self._token_ids(prompt) or self._start_of_text())
+        if min(tokens) < 0 or max(tokens) >= self.vocabulary.size:
+            stray = next(token for token in tokens if not 0 <= token < self.vocabulary.size)
+            raise InputError(
+                f"the token id {brief(stray)} is outside the model's vocabulary, 0 to {self.vocabulary.size - 1}. "
+                "Use the tokenizer that the model was trained with."
+            )
+        return tokens
+
+    def _token_ids(self, prompt: object) -> list[int]:
+        if isinstance(prompt, str):
+            if len(prompt) > MOST_PROMPT_CHARACTERS:
+                raise InputError(f"the prompt is over the limit of {MOST_PROMPT_CHARACTERS:,} characters. Shorten it.")
+            tokenizer = self.vocabulary.require_tokenizer("a text prompt")
+            try:
+                prompt.encode()
+            except UnicodeError as error:
+                raise InputError(f"the prompt is not valid Unicode ({error}). Give it as UTF-8.") from None
+            ids: list[int] = tokenizer.encode(prompt, add_special_tokens=False).ids
+            return ids
+        listed = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        if isinstance(listed, list | tuple) and all(
+            kind is not bool and issubclass(kind, Integral) for kind in set(map(type, listed))
+        ):
+            return list(map(int, listed))
+        raise InputError(f"the prompt is {brief(prompt)}, but it must be text or a list of whole token ids.")
+
+    def _start_of_text(self) -> list[int]:
+        """In training, every document followed an end-of-text token."""
+        if not self.vocabulary.end_tokens:
+            raise InputError(
+                "the prompt is empty, and the model has no end-of-text token to start from. Give a prompt."
+            )
+        return [self.vocabulary.end_tokens[0]]
+
+    def _fit(self, tokens: list[int]) -> list[int]:
+        wanted = self.generation.max_new_tokens
+        room = self.context - (1 if wanted is None else wanted)
+        if len(tokens) <= room:
+            return tokens
+        if self.generation.truncate:
+            return tokens[-(self.context - min(DEFAULT_NEW_TOKENS, self.context // 2) if wanted is None else room) :]
+        fewer = f"ask for --max-new-tokens {self.context - len(tokens)}, " if len(tokens) < self.context else ""
+        raise InputError(
+            f"the prompt has {len(tokens):,} tokens, but the context of {self.context} has room for {room} beside "
+            f"the new ones. Shorten it, {fewer}or add --truncate to keep its end."
+        )

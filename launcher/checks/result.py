@@ -1,0 +1,37 @@
+"""What a check is, and what it returns."""
+
+import shlex
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from launcher.errors import LaunchError
+
+Status = Literal["ok", "warn", "fail"]
+
+
+@dataclass(frozen=True)
+class Result:
+    status: Status
+    summary: str  # one line, and then any details on lines of their own
+    fix: str | None = None  # to paste into a shell; advice is a comment
+    busy: bool = False  # waiting may cure it
+    facts: dict[str, Any] = field(default_factory=dict)  # for --json
+
+
+def run_check(check: Callable[..., Result | None], *subject: object) -> Result | None:
+    """None if the check does not apply. A check that crashes is a result, so the others still run."""
+    try:
+        return check(*subject)
+    except LaunchError as error:
+        return Result("fail", str(error), "# do as the message says, then run the check again")
+    except Exception as error:
+        return Result(
+            "fail", f"the check crashed: {type(error).__name__}: {error}", "# report this, with `launch doctor --json`"
+        )
+
+
+def pip(*arguments: str) -> str:
+    """For the Python that is running, whichever is first on the PATH."""
+    return shlex.join([sys.executable, "-m", "pip", *arguments])

@@ -1,0 +1,1 @@
+"""What the machine has, found without starting any runtime."""

@@ -1,0 +1,27 @@
+"""One device, as JAX should show it."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+Platform = Literal["cpu", "gpu", "tpu"]
+Backend = Literal["cpu", "cuda", "rocm", "tpu"]  # JAX's own names
+
+
+@dataclass(frozen=True)
+class Device:
+    backend: Backend
+    kind: str
+    memory_bytes: int
+    free_bytes: int
+    index: int = 0  # among the visible devices of its backend
+
+    @property
+    def platform(self) -> Platform:
+        return "gpu" if self.backend in ("cuda", "rocm") else self.backend
+
+
+def summarize(devices: Iterable[Device]) -> str:
+    counts = Counter(device.kind for device in devices)
+    return ", ".join(kind if count == 1 else f"{count} x {kind}" for kind, count in counts.items())

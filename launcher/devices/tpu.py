@@ -1,0 +1,96 @@
+"""TPU chips, from the PCI bus."""
+
+import math
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from launcher.devices.device import Device
+from launcher.devices.sysroot import pci_devices, read
+
+_GOOGLE = "0x1ae0"
+_GIB = 1 << 30
+
+
+@dataclass(frozen=True)
+class TpuGeneration:
+    kind: str  # JAX's device_kind
+    devices_per_chip: int
+    memory_bytes: int  # of each device
+    uses_vfio: bool
+    least_jax: tuple[int, ...] = ()  # the oldest JAX that we have seen list it, where ours may not
+
+
+# By PCI device id. v2 and v3 share one, and differ in their subsystem.
+_GENERATIONS = {
+    "0x0027 0x004e": TpuGeneration("TPU v2", 2, 8 * _GIB, uses_vfio=False),
+    "0x0027": TpuGeneration("TPU v3", 2, 16 * _GIB, uses_vfio=False),
+    "0x005e": TpuGeneration("TPU v4", 1, 32 * _GIB, uses_vfio=False),
+    "0x0063": TpuGeneration("TPU v5 lite", 1, 16 * _GIB, uses_vfio=True),
+    "0x0062": TpuGeneration("TPU v5", 1, 95 * _GIB, uses_vfio=True),
+    "0x006f": TpuGeneration("TPU v6 lite", 1, 32 * _GIB, uses_vfio=True),
+    "0x0076": TpuGeneration("TPU7x", 2, 96 * _GIB, uses_vfio=True),
+    "0x0083": TpuGeneration("TPU8i", 2, 309 * 10**9 // 2, uses_vfio=True, least_jax=(0, 12)),
+    "0x007c": TpuGeneration("TPU8t", 1, 231 * 10**9, uses_vfio=True, least_jax=(0, 12)),
+}
+
+
+@dataclass(frozen=True)
+class TpuChip:
+    generation: TpuGeneration
+    node: str | None  # None if no driver has taken the chip
+
+
+@dataclass(frozen=True)
+class Tpus:
+    chips: tuple[TpuChip, ...]
+    visible: tuple[TpuChip, ...]
+    bad_setting: str | None = None  # the variable that names chips which are not here
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        each = [chip.generation for chip in self.visible for _ in range(chip.generation.devices_per_chip)]
+        return tuple(
+            Device("tpu", one.kind, one.memory_bytes, one.memory_bytes, index) for index, one in enumerate(each)
+        )
+
+
+def find_tpus() -> Tpus:
+    chips: list[TpuChip] = []
+    for entry in pci_devices(_GOOGLE):
+        part = read(entry / "device")
+        if generation := _GENERATIONS.get(f"{part} {read(entry / 'subsystem_device')}") or _GENERATIONS.get(part):
+            chips.append(TpuChip(generation, _vfio_node(entry) if generation.uses_vfio else f"/dev/accel{len(chips)}"))
+    return _apply_settings(tuple(chips))
+
+
+def chip_bounds_setting() -> str | None:
+    return _first_set("TPU_CHIPS_PER_PROCESS_BOUNDS", "TPU_CHIPS_PER_HOST_BOUNDS")
+
+
+def bounds_size(text: str) -> int | None:
+    """The chips or hosts in bounds such as 2,2,1."""
+    return math.prod(map(int, text.split(","))) if re.fullmatch(r"[0-9]{1,4}(,[0-9]{1,4}){2,3}", text) else None
+
+
+def _first_set(*names: str) -> str | None:
+    return next((name for name in names if os.environ.get(name)), None)
+
+
+def _vfio_node(entry: Path) -> str | None:
+    group = entry / "iommu_group"
+    return f"/dev/vfio/{group.readlink().name}" if group.is_symlink() else None
+
+
+def _apply_settings(chips: tuple[TpuChip, ...]) -> Tpus:
+    if listing := _first_set("TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES"):
+        named = os.environ[listing].replace(" ", "").split(",")
+        by_name = {str(index): chip for index, chip in enumerate(chips)}
+        if len(set(named) & by_name.keys()) < len(named):
+            return Tpus(chips, (), listing)
+        return Tpus(chips, tuple(by_name[name] for name in named))
+    if bounds := chip_bounds_setting():
+        count = bounds_size(os.environ[bounds].replace(" ", ""))
+        return Tpus(chips, chips[:count]) if count and count <= len(chips) else Tpus(chips, (), bounds)
+    return Tpus(chips, chips)

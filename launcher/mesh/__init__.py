@@ -1,0 +1,1 @@
+"""Meshes, memory estimates and the choice between them. Pure functions."""

@@ -1,0 +1,40 @@
+"""The ladder of shapes that get compiled. Work is rounded up to the next step."""
+
+from dataclasses import dataclass
+
+_CACHE_BLOCK = 64  # the CPU kernels read the cache in blocks of this many positions
+_SMALLEST_CAPACITY = 256
+_PREFILL_ROWS = 256
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+@dataclass(frozen=True)
+class WorkShape:
+    """What one copy of the model works on at a time."""
+
+    slots: int  # sequences in flight
+    capacity: int  # positions that each can reach
+
+    @classmethod
+    def for_work(cls, sequences: int, most_slots: int, longest: int, context: int) -> "WorkShape":
+        """Slots are 1, 4, 16, ... and capacities 256, 512, 1024, ..., each up to its limit."""
+        slots, capacity = 1, _SMALLEST_CAPACITY
+        while slots < sequences:
+            slots *= 4
+        while capacity < longest:
+            capacity *= 2
+        return cls(min(slots, most_slots), min(capacity, round_up(context, _CACHE_BLOCK)))
+
+    @property
+    def prefill_rows(self) -> int:
+        """Tokens in a step that reads prompts. A step that only decodes has one row a slot."""
+        return max(_PREFILL_ROWS, 2 * self.slots)
+
+    def cache_length(self, window: int | None) -> int:
+        """A local layer reuses its cache as a ring: it needs only its window and one step's new tokens."""
+        if window is None:
+            return self.capacity
+        return min(self.capacity, round_up(window + self.prefill_rows, _CACHE_BLOCK))
