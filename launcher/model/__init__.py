@@ -1,0 +1,1 @@
+"""One transformer for GPT-2, GPT-Neo and GPT-J. JAX starts here."""

@@ -1,0 +1,74 @@
+"""The pytrees that the transformer works on. Shapes are those that one device sees."""
+
+from dataclasses import dataclass, field
+
+from jax import Array
+from jax.tree_util import register_dataclass
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class Linear:
+    weight: Array  # [inputs, outputs] in the kernels' own layout, and in the narrowest exact type
+    bias: Array  # float32, padded as the kernels pad the outputs
+    outputs: int = field(metadata={"static": True})
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class Norm:
+    gain: Array  # [width]
+    bias: Array  # [width]
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Norm
+    qkv: Linear  # this device's queries, then its keys, then its values
+    attention_out: Linear
+    mlp_norm: Norm | None  # a parallel block has one norm
+    mlp_in: Linear
+    mlp_out: Linear
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class Weights:
+    embedding: Linear  # [width, vocabulary]
+    positions: Linear | None  # [width, context]; absent with rotary positions
+    layers: list[Layer]
+    final_norm: Norm
+    head: Linear | None  # absent when the embedding serves
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class LayerCache:
+    """Float32 [slots, heads, ...] in the kernels' own layout. Position p lies at p modulo the cache's length."""
+
+    keys: Array
+    values: Array
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class Batch:
+    """One step's tokens, end to end. A run is consecutive tokens of one sequence; padding follows the last run.
+
+    Slot 1 decoding its 8th token while slot 0 starts on a prompt of 3, in a batch of 6 rows and 3 slots:
+        slots      1 0 0 0 3 3        run_starts  0 1 4 4
+        positions  7 0 1 2 0 0        runs        2
+    """
+
+    tokens: Array  # [rows]
+    positions: Array  # [rows]
+    slots: Array  # [rows]; padding names a slot past the last
+    run_starts: Array  # [slots + 1]; the last entry is the count of live rows
+    runs: Array  # [1]
+    wanted: Array  # [slots]; the rows whose logits are needed
+    wanted_count: Array  # [1]
+
+    @property
+    def live(self) -> Array:
+        return self.run_starts[-1:]

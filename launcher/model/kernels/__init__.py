@@ -1,0 +1,52 @@
+"""The operations behind the transformer: plain JAX for accelerators, Numba for the CPU.
+
+`live` is an int32 [1] count of the leading rows that matter. Results for the other rows are undefined.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+from jax import Array
+
+from launcher.model.arrays import Batch, LayerCache, Linear, Norm
+from launcher.spec import Activation
+
+ACTIVATIONS: dict[Activation | None, Callable[[Array], Array]] = {
+    None: lambda x: x,
+    "gelu_tanh": partial(jax.nn.gelu, approximate=True),
+    "gelu_erf": partial(jax.nn.gelu, approximate=False),
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+}
+
+
+class Kernels(Protocol):
+    def padded_outputs(self, outputs: int) -> int:
+        """The length of the bias that goes with a matrix of this many outputs."""
+
+    def lay_out(self, parts: Sequence[np.ndarray], inputs: int, outputs: int) -> np.ndarray:
+        """Joins matrices of one type side by side, each padded with zeros to [inputs, outputs]."""
+
+    def cache_shapes(self, length: int, head_dim: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The shapes of one head's keys and values in one slot."""
+
+    def look_up(self, table: Linear, columns: Array) -> Array:
+        """Float32 [len(columns), inputs]."""
+
+    def normalize(self, x: Array, norm: Norm, epsilon: float, live: Array) -> Array: ...
+
+    def linear(
+        self, x: Array, layer: Linear, live: Array, activation: Activation | None = None, residual: Array | None = None
+    ) -> Array:
+        """activation(x @ weight + bias) + residual, in float32."""
+
+    def attend(
+        self, qkv: Array, cache: LayerCache, batch: Batch, window: int, scale: float
+    ) -> tuple[Array, LayerCache]:
+        """Stores the keys and values of qkv [rows, 3, heads, head_dim]; returns [rows, heads * head_dim]."""
+
+    def map_rows(self, function: Callable[..., Any], live: Array, *rows: Any) -> Any:
+        """`function` of each row of the arguments, stacked."""

@@ -1,0 +1,39 @@
+"""Compiles the kernels to object code that loads without Numba."""
+
+import inspect
+from collections.abc import Callable
+
+import numba
+from llvmlite import binding
+
+from launcher.model.kernels.cpu.source import attention, dispatch, linear, norm, pack
+from launcher.model.kernels.cpu.source.tile import ITEM_BYTES
+
+# The functions of each object file, by the name that they are looked up under.
+UNITS: dict[str, dict[str, Callable[..., int]]] = {
+    "dispatch": {"handle": dispatch.handle, "run": dispatch.run, "work": dispatch.work},
+    "attend": {"attend": attention.attend},
+    "pack": {"pack": pack.pack},
+    "normalize": {"normalize": norm.normalize},
+    **{f"linear_{dtype}": {f"linear_{dtype}": linear.linear_kernel(dtype)} for dtype in ITEM_BYTES},
+}
+
+
+def build_module(unit: str, machine: binding.TargetMachine) -> binding.ModuleRef:
+    module = binding.parse_assembly("")
+    for name, function in UNITS[unit].items():
+        signature = numba.int64(*[numba.int64] * len(inspect.signature(function).parameters))
+        compiled = numba.cfunc(signature, error_model="numpy", _nrt=False)(function)
+        part = binding.parse_assembly(compiled.inspect_llvm())
+        part.get_function(compiled.native_name).name = f"launch_{name}"
+        module.link_in(part)
+    for symbol in (*module.functions, *module.global_variables):
+        if not symbol.is_declaration and not symbol.name.startswith("launch_"):
+            symbol.linkage = "internal"
+    # With its helpers private, LLVM sees that none can fail and drops the wrappers' calls into Python.
+    passes = binding.create_new_module_pass_manager()
+    passes.add_ipsccp_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
+    return module

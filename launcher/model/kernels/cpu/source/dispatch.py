@@ -1,0 +1,114 @@
+"""Takes calls from XLA and shares their items among threads.
+
+Numba's own threading layers will not do: OpenMP and TBB are absent on many machines, and `workqueue` aborts
+when two CPU devices call at once. Here the caller works too and waits only for items that a worker has
+taken, so a sleeping or descheduled worker delays nothing.
+"""
+
+from numba import types
+
+from launcher.model.kernels.cpu import board
+from launcher.model.kernels.cpu.source.primitives import (
+    add,
+    call_kernel,
+    exchange,
+    ints,
+    longs,
+    native,
+    pause,
+    peek,
+    replace_if_equal,
+    stack_words,
+)
+
+_read = types.ExternalFunction("read", types.int64(types.int32, types.int64, types.int64))
+_write = types.ExternalFunction("write", types.int64(types.int32, types.int64, types.int64))
+_sched_yield = types.ExternalFunction("sched_yield", types.int32())
+
+# A few milliseconds: long enough to stay awake while Python prepares the next step.
+_SPINS_BEFORE_SLEEP = 100_000
+
+# Byte offsets in xla/ffi/api/c_api.h, which is a stable ABI.
+_FRAME_EXTENSION, _FRAME_ARGUMENTS, _FRAME_RESULTS = 8, 40, 80
+_LIST_SIZE, _LIST_ITEMS, _BUFFER_DATA = 16, 32, 24
+_EXTENSION_TYPE, _EXTENSION_METADATA, _METADATA_VERSION = 8, 24, 24
+_ASKS_FOR_METADATA = 1
+
+
+@native()
+def _spin(count: int) -> int:
+    pause()
+    if count % 128 == 127:
+        _sched_yield()
+    return count + 1
+
+
+@native()
+def _take_items(thread: int) -> None:
+    while True:
+        unclaimed = peek(board.UNCLAIMED)
+        if unclaimed == 0:
+            return
+        # Long runs first, which stream well; short ones last, so that threads finish together.
+        count = max(1, unclaimed // (2 * peek(board.THREADS)))
+        if replace_if_equal(board.UNCLAIMED, unclaimed, unclaimed - count):
+            first = peek(board.ITEMS) - unclaimed
+            call_kernel(peek(board.KERNEL), peek(board.JOB), first, first + count, thread)
+            add(board.FINISHED, count)
+
+
+@native()
+def _share(kernel_index: int, job: int, items: int) -> None:
+    kernel = peek(board.ADDRESSES + kernel_index)
+    if items < 2 or not replace_if_equal(board.TAKEN, 0, 1):  # another device has the workers
+        call_kernel(kernel, job, 0, items, 0)
+        return
+    exchange(board.KERNEL, kernel)
+    exchange(board.JOB, job)
+    exchange(board.ITEMS, items)
+    exchange(board.FINISHED, 0)
+    exchange(board.UNCLAIMED, items)
+    for _ in range(exchange(board.SLEEPERS, 0)):
+        _write(peek(board.PIPE_WRITE), job, 1)
+    _take_items(0)
+    spins = 0
+    while peek(board.FINISHED) < items:
+        spins = _spin(spins)
+    exchange(board.TAKEN, 0)
+
+
+def run(kernel_index: int, job: int, items: int) -> int:
+    _share(kernel_index, job, items)
+    return 0
+
+
+def work(thread: int) -> int:
+    """A worker thread's whole life."""
+    spins, byte = 0, stack_words()
+    while not peek(board.STOPPING):
+        if peek(board.UNCLAIMED):
+            _take_items(thread)
+            spins = 0
+        elif spins < _SPINS_BEFORE_SLEEP:
+            spins = _spin(spins)
+        else:
+            add(board.SLEEPERS, 1)
+            _read(peek(board.PIPE_READ), byte, 1)
+            spins = 0
+    return 0
+
+
+def handle(frame: int) -> int:
+    """XLA's entry. The first operand is the item count, and the second starts with the kernel's index."""
+    extension = longs(frame + _FRAME_EXTENSION)[0]
+    if extension and ints(extension + _EXTENSION_TYPE)[0] == _ASKS_FOR_METADATA:
+        version = ints(longs(extension + _EXTENSION_METADATA)[0] + _METADATA_VERSION)
+        version[0], version[1] = 0, 1
+        return 0
+    job, count = stack_words(), 0
+    for buffers in (frame + _FRAME_ARGUMENTS, frame + _FRAME_RESULTS):
+        for index in range(longs(buffers + _LIST_SIZE)[0]):
+            longs(job)[count] = longs(longs(longs(buffers + _LIST_ITEMS)[0])[index] + _BUFFER_DATA)[0]
+            count += 1
+    _share(ints(longs(job)[1])[0], job, ints(longs(job)[0])[0])
+    return 0

@@ -1,0 +1,111 @@
+"""What Numba lacks: raw addresses, atomics, the shared board and a vectorisable exponential."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from launcher.model.kernels.cpu import board, target
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+Emit = Callable[[ir.IRBuilder, Any], Any]
+
+
+def native(*fastmath: str) -> Any:
+    """Compiles a function that never raises or allocates, so its machine code needs no Python or Numba."""
+    return numba.njit(
+        error_model="numpy", fastmath=set(fastmath), no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False
+    )
+
+
+def primitive(signature: Any, emit: Emit) -> Any:
+    """A function whose body is the LLVM instructions that `emit(builder, arguments)` writes."""
+
+    def generate(_context: Any, builder: ir.IRBuilder, _signature: Any, arguments: Any) -> Any:
+        return emit(builder, cgutils.unpack_tuple(builder, arguments[0], len(signature.args)))
+
+    def resolve(_typing_context: Any, *arguments: Any) -> Any:
+        return signature.return_type(types.StarArgTuple.from_types(signature.args)), generate
+
+    return intrinsic(resolve)
+
+
+def declare(builder: ir.IRBuilder, name: str, result: ir.Type, *parameters: ir.Type) -> ir.Function:
+    return cgutils.get_or_insert_function(builder.module, ir.FunctionType(result, parameters), name)
+
+
+def _pointer_to(element: Any, kind: ir.Type) -> Any:
+    return primitive(types.CPointer(element)(types.int64), lambda b, args: b.inttoptr(args[0], kind.as_pointer()))
+
+
+floats = _pointer_to(types.float32, ir.FloatType())
+shorts = _pointer_to(types.int16, I16)
+ints = _pointer_to(types.int32, I32)
+longs = _pointer_to(types.int64, I64)
+
+_bits_of = primitive(types.int32(types.float32), lambda b, args: b.bitcast(args[0], I32))
+_float_of = primitive(types.float32(types.int32), lambda b, args: b.bitcast(args[0], ir.FloatType()))
+
+
+def _board_word(builder: ir.IRBuilder, index: ir.Value) -> ir.Value:
+    words = builder.module.globals.get(board.SYMBOL)
+    if words is None:
+        words = ir.GlobalVariable(builder.module, ir.ArrayType(I64, board.WORDS), board.SYMBOL)
+        words.linkage, words.initializer, words.align = "weak", words.value_type(None), 128
+    return builder.gep(words, [I64(0), index])
+
+
+def _replace(builder: ir.IRBuilder, args: Any) -> ir.Value:
+    return builder.extract_value(builder.cmpxchg(_board_word(builder, args[0]), args[1], args[2], "seq_cst"), 1)
+
+
+# Atomic operations on a word of the board. `exchange` and `add` return the old value.
+peek = primitive(types.int64(types.int64), lambda b, args: b.load_atomic(_board_word(b, args[0]), "seq_cst", 8))
+exchange = primitive(
+    types.int64(types.int64, types.int64),
+    lambda b, args: b.atomic_rmw("xchg", _board_word(b, args[0]), args[1], "seq_cst"),
+)
+add = primitive(
+    types.int64(types.int64, types.int64),
+    lambda b, args: b.atomic_rmw("add", _board_word(b, args[0]), args[1], "seq_cst"),
+)
+replace_if_equal = primitive(types.boolean(types.int64, types.int64, types.int64), _replace)
+
+
+def _call_kernel(builder: ir.IRBuilder, args: Any) -> ir.Value:
+    return builder.call(builder.inttoptr(args[0], ir.FunctionType(I64, [I64] * 4).as_pointer()), args[1:])
+
+
+def _pause(builder: ir.IRBuilder, _args: Any) -> ir.Value:
+    builder.asm(ir.FunctionType(ir.VoidType(), []), "pause" if target.IS_X86 else "", "", [], side_effect=True)
+    return I64(0)
+
+
+call_kernel = primitive(types.int64(*[types.int64] * 5), _call_kernel)
+pause = primitive(types.int64(), _pause)
+stack_words = primitive(types.int64(), lambda b, _: b.ptrtoint(cgutils.alloca_once(b, ir.ArrayType(I64, 32)), I64))
+
+_F = np.float32
+_LOG2_E, _LN2_HIGH, _LN2_LOW = _F(1.4426950408889634), _F(0.693359375), _F(-2.1219444005469057e-4)
+_ROUNDER = _F(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
+_TAYLOR = tuple(_F(1 / factorial) for factorial in (5040, 720, 120, 24, 6, 2, 1, 1))
+
+
+@native("contract")
+def exp(x: np.float32) -> np.float32:
+    """e^x to float32 accuracy, keeping NaN. Results under 1e-26 are 0, as denormal products are slow."""
+    if x > _F(80):
+        x = _F(80)
+    rounded = x * _LOG2_E + _ROUNDER
+    power = rounded - _ROUNDER
+    rest = x - power * _LN2_HIGH - power * _LN2_LOW
+    series = _F(0)
+    for coefficient in _TAYLOR:
+        series = series * rest + coefficient
+    result: np.float32 = series * _float_of(np.int32((_bits_of(rounded) + 127) << 23))
+    return _F(0) if x < _F(-60) else result

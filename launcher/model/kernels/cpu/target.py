@@ -1,0 +1,22 @@
+"""The processor that kernels are compiled for, and the memory layout that follows from it."""
+
+import os
+
+from llvmlite import binding
+
+# Numba's own two settings choose another processor, for example one without AVX-512.
+CPU_NAME: str = os.environ.get("NUMBA_CPU_NAME") or binding.get_host_cpu_name()
+CPU_FEATURES: str = os.environ.get(
+    "NUMBA_CPU_FEATURES", "" if "NUMBA_CPU_NAME" in os.environ else binding.get_host_cpu_features().flatten()
+)
+TRIPLE: str = binding.get_process_triple()
+IS_X86 = TRIPLE.startswith("x86_64")
+CONVERTS_FLOAT16 = not IS_X86 or "+f16c" in CPU_FEATURES
+
+# Floats in a vector. NEON takes two of its 32 registers for each, which gives it AVX2's 16 vectors.
+LANES = 16 if "+avx512f" in CPU_FEATURES else 8
+# A packed [inputs, outputs] matrix is [outputs / PANEL, inputs, PANEL], so each panel streams from memory.
+PANEL = 2 * LANES
+# A tile is the piece of a product that one call makes: up to TILE_ROWS by BLOCK.
+TILE_ROWS = 6
+BLOCK = 64

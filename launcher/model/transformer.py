@@ -1,0 +1,92 @@
+"""The forward pass, as one device of the mesh runs it."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from launcher.mesh.axes import MODEL
+from launcher.model.arrays import Batch, Layer, LayerCache, Weights
+from launcher.model.kernels import Kernels
+from launcher.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Transformer:
+    spec: ModelSpec
+    kernels: Kernels
+
+    def hidden_states(self, weights: Weights, cache: list[LayerCache], batch: Batch) -> tuple[Array, list[LayerCache]]:
+        """The last layer's output [rows, width], and the cache with the batch's tokens added."""
+        x = self._embed(weights, batch)
+        turns = self._rotary_turns(batch.positions) if self.spec.rotary_dims else None
+        block = jax.jit(self._block, static_argnames="window")  # traced once for each kind of layer
+        updated = []
+        for layer, layer_cache, window in zip(weights.layers, cache, self.spec.windows, strict=True):
+            x, filled = block(x, layer, layer_cache, batch, turns, window=window or self.spec.context)
+            updated.append(filled)
+        return x, updated
+
+    @jax.named_scope("head")
+    def logits(self, weights: Weights, hidden: Array, live: Array) -> Array:
+        """[rows, vocab_size], whole on every device of the model axis."""
+        x = self.kernels.normalize(hidden, weights.final_norm, self.spec.norm_epsilon, live)
+        logits = self.kernels.linear(x, weights.head or weights.embedding, live)
+        if _is_split():
+            logits = jax.lax.all_gather(logits, MODEL, axis=1, tiled=True)
+        return logits[:, : self.spec.vocab_size]
+
+    @jax.named_scope("embed")
+    def _embed(self, weights: Weights, batch: Batch) -> Array:
+        owner, column = jnp.divmod(batch.tokens, weights.embedding.outputs)
+        x = self.kernels.look_up(weights.embedding, column)
+        if _is_split():
+            x = jax.lax.psum(jnp.where(owner[:, None] == jax.lax.axis_index(MODEL), x, 0), MODEL)
+        return x if weights.positions is None else x + self.kernels.look_up(weights.positions, batch.positions)
+
+    def _block(
+        self, x: Array, layer: Layer, cache: LayerCache, batch: Batch, turns: Array | None, window: int
+    ) -> tuple[Array, LayerCache]:
+        spec, kernels, live = self.spec, self.kernels, batch.live
+        with jax.named_scope("attention"):
+            normed = kernels.normalize(x, layer.attention_norm, spec.norm_epsilon, live)
+            qkv = kernels.linear(normed, layer.qkv, live).reshape(len(x), 3, -1, spec.head_dim)
+            if turns is not None:
+                qkv = qkv.at[:, :2, :, : spec.rotary_dims].set(_rotate(qkv[:, :2, :, : spec.rotary_dims], turns))
+            mixed, cache = kernels.attend(qkv, cache, batch, window, spec.attention_scale)
+            share = kernels.linear(mixed, layer.attention_out, live, residual=_as_share(x))
+        with jax.named_scope("mlp"):
+            if layer.mlp_norm is not None:  # a parallel block reuses `normed`, and so sums only once
+                x = _sum_shares(share)
+                normed, share = kernels.normalize(x, layer.mlp_norm, spec.norm_epsilon, live), _as_share(x)
+            inner = kernels.linear(normed, layer.mlp_in, live, activation=spec.activation)
+            return _sum_shares(kernels.linear(inner, layer.mlp_out, live, residual=share)), cache
+
+    def _rotary_turns(self, positions: Array) -> Array:
+        """Cosines and sines [2, rows, 1, 1, rotary_dims / 2], of angles rounded to float32 as the original's are."""
+        dims = self.spec.rotary_dims
+        frequencies = 1 / np.float32(10000) ** (np.arange(0, dims, 2, dtype=np.float32) / dims)
+        angles = np.outer(np.arange(self.spec.context, dtype=np.float32), frequencies)
+        return jnp.asarray(np.stack([np.cos(angles), np.sin(angles)]))[:, positions, None, None]
+
+
+def _rotate(x: Array, turns: Array) -> Array:
+    """Turns adjacent pairs of features, as GPT-J does."""
+    (cos, sin), even, odd = turns, x[..., 0::2], x[..., 1::2]
+    return jnp.stack([even * cos - odd * sin, odd * cos + even * sin], -1).reshape(x.shape)
+
+
+def _is_split() -> bool:
+    return jax.lax.axis_size(MODEL) > 1
+
+
+def _as_share(x: Array) -> Array:
+    """A term that `_sum_shares` counts once."""
+    return jnp.where(jax.lax.axis_index(MODEL) == 0, x, 0) if _is_split() else x
+
+
+def _sum_shares(share: Array) -> Array:
+    total: Array = jax.lax.psum(share, MODEL) if _is_split() else share
+    return total
