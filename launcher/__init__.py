@@ -1,0 +1,39 @@
+"""Runs GPT-Neo, GPT-J and GPT-2 checkpoints on whatever devices the machine has. See docs/python.md."""
+
+import os
+from typing import TYPE_CHECKING
+
+from launcher.errors import DeviceError, InputError, LaunchError
+
+if TYPE_CHECKING:
+    from launcher.engine.model import Model
+
+__all__ = ["DeviceError", "InputError", "LaunchError", "load"]
+
+
+def load(
+    config: str | os.PathLike[str],
+    *,
+    checkpoint: str | os.PathLike[str] | None = None,
+    step: int | None = None,
+    revision: str | None = None,
+    tokenizer: str | os.PathLike[str] | None = None,
+    precision: str = "auto",
+    devices: str = "auto",
+    mesh: str | None = None,
+    batch: int | None = None,
+    context: int | None = None,
+    wait: float = 0,
+) -> "Model":
+    """Checks and loads a model. The options are those of `launch predict`."""
+    from launcher.checks.preflight import Preflight
+    from launcher.engine.startup import start_model
+    from launcher.options import ModelOptions, RunOptions
+
+    weights, tokens = (None if path is None else os.fspath(path) for path in (checkpoint, tokenizer))
+    preflight = Preflight(
+        ModelOptions(os.fspath(config), weights, step, revision, tokens),
+        RunOptions(precision, devices, mesh, batch, context, wait),
+    )
+    preflight.check_devices()
+    return start_model(preflight, preflight.plan())

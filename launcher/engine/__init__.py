@@ -1,0 +1,1 @@
+"""Loading, batching and sampling. One decode loop serves every interface."""

@@ -1,0 +1,82 @@
+"""One completion: its state while it is made, and the result."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from launcher.checks.prompts import PromptRules
+from launcher.engine.text import TextStream
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Completion:
+    prompt_tokens: list[int]
+    tokens: list[int]  # without the end-of-text token
+    text: str | None  # None without a tokenizer
+    finish_reason: FinishReason
+    logprobs: list[float] | None = None  # of `tokens`, before temperature, filters and penalty
+    prompt_logprobs: list[float] | None = None  # of prompt tokens 1 to n - 1
+
+
+class Draft:
+    """A completion in the making."""
+
+    def __init__(self, prompt: list[int], sample: int, rules: PromptRules) -> None:
+        generation, vocabulary = rules.generation, rules.vocabulary
+        self.generation = generation
+        self.tokens = list(prompt)  # the prompt, then what has been generated
+        self.prompt_length = len(prompt)
+        self.longest = rules.longest(len(prompt))
+        self.cached = 0  # how many of the tokens the model has read
+        self.prompt_logprobs: list[float] = []
+        self.finish_reason: FinishReason | None = None
+        self._stream = TextStream(vocabulary.tokenizer, generation.stop) if vocabulary.tokenizer else None
+        self._logprobs: list[float] = []
+        self._end_tokens = () if generation.ignore_eos else vocabulary.end_tokens
+        # A seeded draw depends on the prompt and not on its place, so no batch, order or resume changes it.
+        identity = hashlib.sha256(repr((generation.seed, sample, prompt)).encode()).digest()
+        self.random = np.random.default_rng(None if generation.seed is None else int.from_bytes(identity))
+
+    def accept(self, token: int, logprob: float) -> None:
+        if token in self._end_tokens:
+            self.finish("stop")
+            return
+        self.tokens.append(token)
+        self._logprobs.append(logprob)
+        if self._stream:
+            self._stream.add(token)
+        if self._met_stop_string or len(self.tokens) == self.longest:
+            self.finish("length")
+
+    def finish(self, reason: FinishReason) -> None:
+        if self._stream:
+            self._stream.close()
+        self.finish_reason = "stop" if self._met_stop_string else reason
+
+    def release_text(self) -> str:
+        """The text that has become final since the last call."""
+        return self._stream.release() if self._stream else ""
+
+    def completion(self) -> Completion:
+        assert self.finish_reason is not None
+        kept, scored = slice(self._stream.kept_tokens if self._stream else None), self.generation.logprobs
+        return Completion(
+            prompt_tokens=self.tokens[: self.prompt_length],
+            tokens=self.tokens[self.prompt_length :][kept],
+            text=self._stream.text if self._stream else None,
+            finish_reason=self.finish_reason,
+            logprobs=self._logprobs[kept] if scored else None,
+            prompt_logprobs=self.prompt_logprobs if scored else None,
+        )
+
+    @property
+    def new_tokens(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def _met_stop_string(self) -> bool:
+        return self._stream is not None and self._stream.kept_tokens is not None
