@@ -1,0 +1,72 @@
+"""`launch bench`."""
+
+import json
+import random
+import statistics
+import time
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from launcher.cli import options as shared
+from launcher.errors import InputError
+from launcher.options import ModelOptions, RunOptions
+from launcher.workloads import WORKLOADS, Workload
+
+if TYPE_CHECKING:
+    from launcher.engine.model import Model
+
+_MOST_RUNS, _ENOUGH_SECONDS = 5, 5.0
+
+
+def bench(
+    config: shared.Config,
+    checkpoint: shared.Checkpoint = None,
+    step: shared.Step = None,
+    revision: shared.Revision = None,
+    tokenizer: shared.Tokenizer = None,
+    precision: shared.Precision = "auto",
+    devices: shared.Devices = "auto",
+    mesh: shared.Mesh = None,
+    batch: shared.Batch = None,
+    context: shared.Context = None,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object for each workload.")] = False,
+    verbose: shared.Verbose = False,
+) -> None:
+    """Measure a model's speed on this machine."""
+    from launcher.checks.preflight import Preflight
+    from launcher.cli.startup import load_with_progress
+
+    preflight = Preflight(
+        ModelOptions(config, checkpoint, step, revision, tokenizer),
+        RunOptions(precision, devices, mesh, batch, context),
+    )
+    preflight.check_devices()
+    if preflight.context < 2:
+        raise InputError("--context 1 has no room for a prompt and a new token. Use 2 or more.")
+    model = load_with_progress(preflight)
+    if not as_json:
+        print(f"{'work':<8} {'prompts':>7} {'in':>5} {'out':>5} {'tokens/s':>9}")
+    for standard in WORKLOADS:
+        work = replace(standard, prompts=batch) if batch and standard.name == "batch" else standard
+        work = work.within(preflight.context)
+        rate = work.counted_tokens / _median_seconds(model, work)
+        if as_json:
+            print(json.dumps({**asdict(work), "tokens_per_second": round(rate, 1)}), flush=True)
+        else:
+            print(
+                f"{work.name:<8} {work.prompts:>7} {work.prompt_tokens:>5} {work.new_tokens:>5} {rate:>9.1f}",
+                flush=True,
+            )
+
+
+def _median_seconds(model: "Model", work: Workload) -> float:
+    """Greedy, on fresh random tokens each time, with compiling left out."""
+    tokens, times = range(model.vocabulary.real_size), list[float]()
+    while len(times) < _MOST_RUNS and sum(times) < _ENOUGH_SECONDS:
+        prompts = [random.choices(tokens, k=work.prompt_tokens) for _ in range(work.prompts)]
+        started = time.perf_counter() - model.programs.compile_seconds
+        model.generate(prompts, max_new_tokens=work.new_tokens, temperature=0, ignore_eos=True)
+        times.append(time.perf_counter() - model.programs.compile_seconds - started)
+    return statistics.median(times)

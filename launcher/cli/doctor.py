@@ -1,0 +1,89 @@
+"""`launch doctor`."""
+
+import json
+import sys
+from collections import Counter
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from launcher.cli import options as shared
+from launcher.cli.console import log, printable
+from launcher.errors import InputError
+from launcher.options import ModelOptions
+
+if TYPE_CHECKING:
+    from launcher.checks.result import Result
+    from launcher.devices.host import Host
+
+_MARKS = {"ok": ("✓", "green"), "warn": ("!", "yellow"), "fail": ("✗", "red")}
+_NAME_WIDTH = 15
+
+
+def doctor(
+    checks: Annotated[
+        list[str] | None, Argument(metavar="[CHECK]...", help="Run only these, such as tpu-lock.")
+    ] = None,
+    config: Annotated[str | None, shared.CONFIG] = None,
+    checkpoint: shared.Checkpoint = None,
+    step: shared.Step = None,
+    revision: shared.Revision = None,
+    tokenizer: shared.Tokenizer = None,
+    as_json: Annotated[bool, Option("--json", help="Print the devices and the results as JSON.")] = False,
+    fix: Annotated[bool, Option("--fix", help="Remove a leftover TPU lock file. Never ends a process.")] = False,
+    verbose: shared.Verbose = False,
+) -> None:
+    """Say what is wrong with this machine or a model, and how to fix it."""
+    from launcher.checks.doctor import examine, require_known
+    from launcher.devices.host import Host
+    from launcher.devices.sysroot import sysroot
+    from launcher.devices.tpu_lock import lock_path, remove_leftover
+
+    if config is None and (checkpoint, step, revision, tokenizer) != (None,) * 4:
+        raise InputError("--checkpoint, --step, --revision and --tokenizer belong to a model. Name it with --config.")
+    model = None if config is None else ModelOptions(config, checkpoint, step, revision, tokenizer)
+    names = checks or []
+    require_known(names, model)
+    sysroot()  # a wrong one is bad input, not a finding of every check
+    if fix and (not names or "tpu-lock" in names) and remove_leftover():
+        log.info("removed the leftover %s", lock_path())
+    host = Host()
+    results = examine(host, model, names)
+    statuses = _print_json(host, results) if as_json else _print_report(results)
+    sys.exit(1 if statuses["fail"] else 0)
+
+
+def _print_json(host: "Host", results: Iterable[tuple[str, "Result"]]) -> Counter[str]:
+    checks = [
+        {"name": name, "status": result.status, "summary": result.summary, "fix": result.fix, **result.facts}
+        for name, result in results
+    ]
+    try:
+        found = host.devices
+    except Exception:  # the check that reads the same thing reports it
+        found = ()
+    devices = [{"platform": each.platform, "kind": each.kind, "memory_bytes": each.memory_bytes} for each in found]
+    print(json.dumps({"devices": devices, "checks": checks}, indent=2))
+    return Counter(check["status"] for check in checks)
+
+
+def _print_report(results: Iterable[tuple[str, "Result"]]) -> Counter[str]:
+    """Each result appears as it comes. The terminal wraps long lines, so that a fix can be copied whole."""
+    from rich.console import Console
+    from rich.text import Text
+
+    console, statuses = Console(soft_wrap=True), Counter[str]()
+    indent = " " * (_NAME_WIDTH + 4)
+    for name, result in results:
+        statuses[result.status] += 1
+        (mark, colour), (headline, *details) = _MARKS[result.status], printable(result.summary).split("\n")
+        console.print(Text.assemble((f"[{mark}] ", colour), (name.ljust(_NAME_WIDTH), "bold"), headline))
+        for detail in details:
+            console.print(Text.assemble(indent, ("• ", colour), detail))
+        if result.fix:
+            console.print(Text.assemble(indent, ("fix: ", colour), (printable(result.fix), "cyan")))
+    worst = "fail" if statuses["fail"] else "warn" if statuses["warn"] else "ok"
+    tally = f"{statuses['fail']} failed, {statuses['warn']} with a warning, {statuses['ok']} fine."
+    console.print(Text("\nNo problems found." if worst == "ok" else f"\n{tally}", _MARKS[worst][1]))
+    return statuses

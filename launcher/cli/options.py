@@ -1,0 +1,60 @@
+"""The options that several commands share."""
+
+from typing import Annotated
+
+from typer import Option
+
+_MODEL, _RUN = "Model", "Devices and memory"
+
+CONFIG = Option(
+    "--config",
+    "--model",
+    metavar="NAME|PATH",
+    help="A bundled name (gpt-neo-125m, gpt-j-6b, gpt2, ...), a config file, a checkpoint folder or a hub id.",
+    rich_help_panel=_MODEL,
+)
+Config = Annotated[str, CONFIG]
+Checkpoint = Annotated[
+    str | None,
+    Option(metavar="PATH", help="Weights to use in place of the config's own.", rich_help_panel=_MODEL),
+]
+Step = Annotated[
+    int | None,
+    Option(metavar="N", help="Which step of a training run. Default: the newest complete one.", rich_help_panel=_MODEL),
+]
+Revision = Annotated[
+    str | None, Option(metavar="NAME", help="A branch, tag or commit on the hub.", rich_help_panel=_MODEL)
+]
+Tokenizer = Annotated[
+    str | None,
+    Option(metavar="PATH", help="A tokenizer's file, folder, hub id or bundled name.", rich_help_panel=_MODEL),
+]
+Precision = Annotated[
+    str,
+    Option(metavar="auto", help="auto changes no weight and computes in float32.", rich_help_panel=_RUN),
+]
+Devices = Annotated[
+    str,
+    Option(metavar="WHICH", help="auto, cpu, cpu:8 (virtual devices), gpu, gpu:0,1 or tpu.", rich_help_panel=_RUN),
+]
+Mesh = Annotated[
+    str | None, Option(metavar="SHAPE", help="Overrides the planner, as in data:2,model:4.", rich_help_panel=_RUN)
+]
+Batch = Annotated[
+    int | None,
+    Option(metavar="N", help="The most sequences at once. Default: 16 on the CPU, else 64.", rich_help_panel=_RUN),
+]
+Context = Annotated[
+    int | None, Option(metavar="N", help="A context shorter than the model's own.", rich_help_panel=_RUN)
+]
+Wait = Annotated[float, Option(metavar="SECONDS", help="Wait this long for a busy accelerator.", rich_help_panel=_RUN)]
+
+
+def _be_verbose(verbose: bool) -> None:
+    if verbose:
+        from launcher.cli.console import be_verbose
+
+        be_verbose()
+
+
+Verbose = Annotated[bool, Option("--verbose", help="Show tracebacks.", callback=_be_verbose)]

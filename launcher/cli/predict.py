@@ -1,0 +1,90 @@
+"""`launch predict`: its options."""
+
+from enum import StrEnum
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from launcher.cli import options as shared
+from launcher.options import DEFAULT_NEW_TOKENS, DEFAULT_TEMPERATURE, Generation, ModelOptions, RunOptions
+
+_input, _sampling, _result = (partial(Option, rich_help_panel=panel) for panel in ("Prompts", "Sampling", "Results"))
+
+
+class Format(StrEnum):
+    text = "text"
+    jsonl = "jsonl"
+
+
+def predict(
+    config: shared.Config,
+    text: Annotated[list[str] | None, Argument(help="Prompts. With none, a terminal asks for them.")] = None,
+    checkpoint: shared.Checkpoint = None,
+    step: shared.Step = None,
+    revision: shared.Revision = None,
+    tokenizer: shared.Tokenizer = None,
+    prompt: Annotated[
+        Path | None, _input(metavar="FILE", help="A file that holds one prompt; - is standard input.")
+    ] = None,
+    prompts: Annotated[
+        Path | None, _input(metavar="FILE", help='JSON lines: {"prompt": "text"} or {"prompt": [464, 3290]}.')
+    ] = None,
+    truncate: Annotated[bool, _input("--truncate", help="Keep the end of a prompt that is too long.")] = False,
+    max_new_tokens: Annotated[
+        int | None,
+        _sampling(metavar="N", help=f"Default: {DEFAULT_NEW_TOKENS}, or what the context has room for."),
+    ] = None,
+    temperature: Annotated[float, _sampling(metavar="T", help="0 is greedy.")] = DEFAULT_TEMPERATURE,
+    top_k: Annotated[int, _sampling(metavar="K", help="Keep the K likeliest tokens; 0 keeps all.")] = 0,
+    top_p: Annotated[float, _sampling(metavar="P", help="Keep the likeliest tokens that add up to P.")] = 1.0,
+    repetition_penalty: Annotated[
+        float, _sampling(metavar="R", help="Above 1, makes tokens already seen less likely.")
+    ] = 1.0,
+    seed: Annotated[int | None, _sampling(metavar="S", help="Makes sampling repeatable.")] = None,
+    samples: Annotated[int, _sampling(metavar="N", help="Completions for each prompt.")] = 1,
+    stop: Annotated[list[str] | None, _sampling(metavar="TEXT", help="End before this text. May be repeated.")] = None,
+    ignore_eos: Annotated[bool, _sampling("--ignore-eos", help="Go on past end-of-text.")] = False,
+    logprobs: Annotated[bool, _result("--logprobs", help="Add each token's log-probability.")] = False,
+    result_format: Annotated[
+        Format | None,
+        _result("--format", help="Default: jsonl with --prompts, --logprobs or a .jsonl output, else text."),
+    ] = None,
+    output: Annotated[Path | None, _result(metavar="FILE", help="Write results here.")] = None,
+    overwrite: Annotated[bool, _result("--overwrite", help="Replace the output file.")] = False,
+    resume: Annotated[bool, _result("--resume", help="Go on from the results in the output file.")] = False,
+    precision: shared.Precision = "auto",
+    devices: shared.Devices = "auto",
+    mesh: shared.Mesh = None,
+    batch: shared.Batch = None,
+    context: shared.Context = None,
+    wait: shared.Wait = 0,
+    verbose: shared.Verbose = False,
+) -> None:
+    """Continue prompts, or score them."""
+    from launcher.checks.preflight import Preflight
+    from launcher.cli.output import Output
+    from launcher.cli.prediction import Prediction
+
+    generation = Generation(
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        repetition_penalty=repetition_penalty,
+        seed=seed,
+        samples=samples,
+        stop=stop or (),
+        ignore_eos=ignore_eos,
+        truncate=truncate,
+        logprobs=logprobs,
+    )
+    preflight = Preflight(
+        ModelOptions(config, checkpoint, step, revision, tokenizer),
+        RunOptions(precision, devices, mesh, batch, context, wait),
+    )
+    needs_json = bool(prompts or logprobs or resume or (output and output.suffix == ".jsonl"))
+    as_json = needs_json if result_format is None else result_format is Format.jsonl
+    destination = Output(None if output is None or str(output) == "-" else output.expanduser(), overwrite, resume)
+    Prediction(preflight, generation, destination, as_json).run(text or [], prompt, prompts)

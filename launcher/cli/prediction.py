@@ -1,0 +1,133 @@
+"""`launch predict`: one run, from its prompts to its closing figures."""
+
+import contextlib
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, TextIO
+
+from launcher.checks.preflight import Preflight
+from launcher.cli.console import log, progress, report_error
+from launcher.cli.output import Output, Written
+from launcher.cli.prompt_files import Job, JobList, RawPrompt, read_prompts
+from launcher.cli.results import JsonPrinter, Printer, TextPrinter, result_keys
+from launcher.cli.startup import load_with_progress
+from launcher.engine.completion import Draft
+from launcher.errors import InputError
+from launcher.options import Generation
+
+if TYPE_CHECKING:
+    from launcher.engine.model import Model
+
+
+@dataclass(frozen=True)
+class Prediction:
+    preflight: Preflight
+    generation: Generation
+    output: Output
+    as_json: bool
+
+    def run(self, texts: Sequence[str], text_file: Path | None, lines_file: Path | None) -> None:
+        if not self.as_json and (self.generation.logprobs or self.output.resume):
+            raise InputError("--logprobs and --resume need --format jsonl. Leave --format text out.")
+        inputs = [path.expanduser() for path in (text_file, lines_file) if path]
+        self.output.check([*inputs, Path(self.preflight.model.config)])
+        self.preflight.check_devices()
+        if texts or inputs:
+            self._run_given(read_prompts(texts, text_file, lines_file))
+        elif sys.stdin and sys.stdin.isatty() and not self.output.resume:
+            self._run_typed()
+        else:
+            raise InputError("there is no prompt. Give text, --prompts FILE or --prompt FILE (- is standard input).")
+
+    def _run_given(self, prompts: Iterator[RawPrompt]) -> None:
+        rules = self.preflight.prompt_rules(self.generation)
+        jobs = JobList(prompts, rules, result_keys(self.generation) if self.as_json else ())
+        written = self.output.find_written(jobs, self.generation)
+        if written.results:
+            log.info("resuming: %s has %d of the %d results", self.output.path, written.results, len(jobs))
+        if written.results == len(jobs):
+            return
+        model = load_with_progress(self.preflight, jobs.longest)
+        with self.output.opened(written) as file:
+            try:
+                self._complete(model, jobs, file, skipped=written.results)
+            except KeyboardInterrupt:
+                again = ". Run again with --resume to go on" if self.output.path and self.as_json else ""
+                log.info("\ninterrupted%s", again)
+                raise
+
+    def _run_typed(self) -> None:
+        rules = self.preflight.prompt_rules(self.generation)
+        rules.vocabulary.require_tokenizer("typing prompts")
+        model = load_with_progress(self.preflight)
+        log.info("Type a prompt. Ctrl-C stops an answer, and Ctrl-D ends.")
+        with self.output.opened(Written()) as file:
+            for text in _typed_lines():
+                try:
+                    self._complete(model, JobList(iter([RawPrompt("prompt", text, {})]), rules), file)
+                except InputError as error:
+                    report_error(str(error))
+                except KeyboardInterrupt:
+                    print(file=sys.stderr)
+
+    def _complete(self, model: "Model", jobs: JobList, file: TextIO, *, skipped: int = 0) -> None:
+        rules, count = model.prompt_rules(self.generation), len(jobs) - skipped
+        printer: Printer = (
+            JsonPrinter(file, self.generation) if self.as_json else TextPrinter(file, rules, headed=len(jobs) > 1)
+        )
+        started_jobs: deque[Job] = deque()
+
+        def drafts() -> Iterator[Draft]:
+            for job in islice(jobs, skipped, None):
+                started_jobs.append(job)
+                yield Draft(job.tokens, job.sample, rules)
+
+        log.info("generating: %s", _counted(count, "completion"))
+        done = read = made = 0
+        started, compiling = time.perf_counter(), model.programs.compile_seconds
+        # Text that streams to a terminal is its own progress, and a bar would overwrite it.
+        streams = file.isatty() and not self.as_json
+        with contextlib.nullcontext(None) if streams else progress("generating", bar=not file.isatty()) as report:
+            for draft in model.decode(drafts(), count, jobs.longest):
+                printer.show(started_jobs[0], draft)
+                if draft.finish_reason:
+                    started_jobs.popleft()
+                    done, read, made = done + 1, read + draft.prompt_length, made + draft.new_tokens
+                if report:
+                    report((done + (0 if draft.finish_reason else draft.cached / draft.longest)) / count)
+        compiling = model.programs.compile_seconds - compiling
+        seconds = max(time.perf_counter() - started - compiling, 1e-6)
+        log.info(
+            "done: %s and %s in %.1f s%s, %.1f %stokens/s",
+            _counted(read, "prompt token"),
+            _counted(made, "new token"),
+            seconds,
+            f" (and {compiling:.1f} s compiling)" if compiling >= 0.05 else "",
+            (made or read) / seconds,
+            "" if made else "prompt ",
+        )
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _typed_lines() -> Iterator[str]:
+    if sys.stdout.isatty():
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401 - gives input() editing and history
+    while True:
+        try:
+            # input() writes its prompt to standard output, which holds only results when it is a file.
+            print("" if sys.stdout.isatty() else "> ", end="", file=sys.stderr, flush=True)
+            line = input("> " if sys.stdout.isatty() else "")
+        except EOFError:
+            print(file=sys.stderr)
+            return
+        if line.strip():
+            yield line

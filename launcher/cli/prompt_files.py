@@ -1,0 +1,119 @@
+"""Reads prompts from the command line and from files, and checks them all before any is run."""
+
+import contextlib
+import json
+import pickle
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, TextIO
+
+from launcher.checks.prompts import MOST_PROMPT_CHARACTERS, PromptRules
+from launcher.errors import InputError, brief
+
+_MOST_LINE_CHARACTERS = 8 * MOST_PROMPT_CHARACTERS
+
+
+@dataclass(frozen=True)
+class RawPrompt:
+    origin: str  # where the user will find it
+    prompt: object
+    extras: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Job:
+    """One completion to make."""
+
+    number: int  # of the prompt, from 1
+    sample: int
+    tokens: list[int]
+    extras: dict[str, Any]
+
+
+class JobList:
+    """Checked prompts, kept in a temporary file: any number takes the same memory, and a pipe is read once."""
+
+    def __init__(self, prompts: Iterator[RawPrompt], rules: PromptRules, reserved_keys: Sequence[str] = ()) -> None:
+        self._file = tempfile.SpooledTemporaryFile(1 << 20)  # noqa: SIM115 - it lives as long as the list
+        self._samples, self._prompts, longest = rules.generation.samples, 0, 0
+        for raw in prompts:
+            try:
+                tokens = rules.encode(raw.prompt)
+                for key in raw.extras.keys() & reserved_keys:
+                    raise InputError(f"the key {key!r} would clash with the result's own. Rename it.")
+            except InputError as error:
+                raise InputError(f"{raw.origin}: {error}") from None
+            pickle.dump((tokens, raw.extras), self._file)
+            self._prompts, longest = self._prompts + 1, max(longest, len(tokens))
+        self.longest = rules.longest(longest)
+
+    def __len__(self) -> int:
+        return self._prompts * self._samples
+
+    def __iter__(self) -> Iterator[Job]:
+        self._file.seek(0)
+        for number in range(1, self._prompts + 1):
+            tokens, extras = pickle.load(self._file)
+            yield from (Job(number, sample, tokens, extras) for sample in range(self._samples))
+
+
+def read_prompts(texts: Sequence[str], text_file: Path | None, lines_file: Path | None) -> Iterator[RawPrompt]:
+    for number, text in enumerate(texts, 1):
+        yield RawPrompt(f"prompt {number}", text, {})
+    if text_file is not None:
+        with _opened(text_file, "--prompt", " It names a file; text goes in as an argument.") as file:
+            text = _checked_text(file.read(MOST_PROMPT_CHARACTERS + 2), str(text_file))
+        # Editors end a file with a newline, which would have the model start a new paragraph.
+        yield RawPrompt(str(text_file), text.removesuffix("\n"), {})
+    if lines_file is not None:
+        yield from _read_lines(lines_file)
+
+
+def _read_lines(path: Path) -> Iterator[RawPrompt]:
+    found = False
+    with _opened(path, "--prompts") as file:
+        for number, line in enumerate(iter(partial(file.readline, _MOST_LINE_CHARACTERS), ""), 1):
+            if len(line) == _MOST_LINE_CHARACTERS:
+                raise InputError(f"{path} line {number} is over the limit of {_MOST_LINE_CHARACTERS:,} characters.")
+            if line.strip():
+                found = True
+                yield _parse_line(line, f"{path} line {number}")
+    if not found:
+        raise InputError(f'{path} holds no prompts. Write one on each line, as {{"prompt": "text"}}.')
+
+
+def _parse_line(line: str, origin: str) -> RawPrompt:
+    rule = 'Each line must be one object, such as {"prompt": "text"} or {"prompt": [464, 3290]}.'
+    _checked_text(line, origin)
+    try:
+        entry = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+        raise InputError(f"{origin} is not JSON ({cause}). {rule}") from None
+    if not isinstance(entry, dict) or "prompt" not in entry:
+        raise InputError(f"{origin} has no key 'prompt': {brief(line.strip())}. {rule}")
+    return RawPrompt(origin, entry.pop("prompt"), entry)
+
+
+def _checked_text(text: str, origin: str) -> str:
+    if "\0" in text:  # UTF-16 without a mark decodes as UTF-8, into nonsense
+        raise InputError(f"{origin} has zero bytes, so it is not UTF-8 text. Save it as UTF-8.")
+    return text
+
+
+@contextlib.contextmanager
+def _opened(path: Path, option: str, hint: str = "") -> Iterator[TextIO]:
+    is_stdin = str(path) == "-"
+    try:
+        with open(
+            sys.stdin.fileno() if is_stdin else path.expanduser(), encoding="utf-8-sig", closefd=not is_stdin
+        ) as file:
+            yield file
+    except OSError as error:
+        raise InputError(f"cannot read {option} {brief(str(path), 300)}: {error.strerror}.{hint}") from None
+    except UnicodeError as error:
+        raise InputError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None

@@ -1,0 +1,76 @@
+"""Prints completions as text or as JSON lines."""
+
+import json
+import re
+import sys
+from dataclasses import fields
+from typing import Any, Protocol, TextIO
+
+from launcher.checks.prompts import PromptRules
+from launcher.cli.console import printable
+from launcher.cli.prompt_files import Job
+from launcher.engine.completion import Completion, Draft
+from launcher.options import Generation
+
+# JSON allows these bare, but terminals obey some, line splitters break at others, and surrogates have no UTF-8.
+_UNSAFE_IN_A_LINE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_DIM, _PLAIN = "\x1b[2m", "\x1b[0m"
+
+
+class Printer(Protocol):
+    def show(self, job: Job, draft: Draft) -> None:
+        """Called after each step for the oldest draft, until it is finished."""
+
+
+def result_keys(generation: Generation) -> list[str]:
+    keys = [field.name for field in fields(Completion) if generation.logprobs or not field.name.endswith("logprobs")]
+    return ["sample", *keys] if generation.samples > 1 else keys
+
+
+def known_part(job: Job, generation: Generation) -> dict[str, Any]:
+    """The start of a result, which the job alone decides."""
+    return {**job.extras, **({"sample": job.sample} if generation.samples > 1 else {}), "prompt_tokens": job.tokens}
+
+
+def json_line(record: dict[str, Any]) -> str:
+    line = json.dumps(record, ensure_ascii=False)
+    return _UNSAFE_IN_A_LINE.sub(lambda match: f"\\u{ord(match[0]):04x}", line) + "\n"
+
+
+class JsonPrinter:
+    def __init__(self, file: TextIO, generation: Generation) -> None:
+        self._file, self._generation, self._keys = file, generation, result_keys(generation)
+
+    def show(self, job: Job, draft: Draft) -> None:
+        if draft.finish_reason:
+            made = {key: value for key, value in vars(draft.completion()).items() if key in self._keys}
+            self._file.write(json_line(known_part(job, self._generation) | made))
+            self._file.flush()
+
+
+class TextPrinter:
+    """Streams each continuation. Without a tokenizer it prints token ids."""
+
+    def __init__(self, file: TextIO, rules: PromptRules, *, headed: bool) -> None:
+        self._file, self._tokenizer, self._samples = file, rules.vocabulary.tokenizer, rules.generation.samples
+        self._headed, self._on_terminal = headed, file.isatty()
+        self._echo = self._on_terminal and sys.stderr.isatty()
+        self._current: Job | None = None
+
+    def show(self, job: Job, draft: Draft) -> None:
+        if job is not self._current:
+            self._current = job
+            self._begin(job)
+        text = draft.release_text()
+        if draft.finish_reason:
+            text += "\n" if self._tokenizer else " ".join(map(str, draft.completion().tokens)) + "\n"
+        self._file.write(printable(text) if self._on_terminal else text)
+        self._file.flush()
+
+    def _begin(self, job: Job) -> None:
+        if self._headed:
+            sample = f", sample {job.sample}" if self._samples > 1 else ""
+            print(f"--- prompt {job.number}{sample} ---", file=self._file, flush=True)
+        if self._echo and self._tokenizer:  # on standard error, since the prompt is not a result
+            prompt = printable(self._tokenizer.decode(job.tokens, skip_special_tokens=False))
+            print(_DIM + prompt + _PLAIN, end="", file=sys.stderr, flush=True)
