@@ -56,7 +56,7 @@ class HubFolder:
 
     def __init__(self, repository: str, revision: str | None) -> None:
         self._repository, self._revision = repository, revision
-        self._snapshot: Path | None = None
+        self._commit: str | None = None  # that of the first file
 
     def __str__(self) -> str:
         return self._repository + (f"@{self._revision}" if self._revision else "")
@@ -71,44 +71,44 @@ class HubFolder:
         return self._cached(name) is None
 
     def _cached(self, name: str) -> Path | None:
+        if self._commit is None and self._revision is not None:
+            return None  # the branch may have moved
+        return self._from_cache(name)
+
+    def _from_cache(self, name: str) -> Path | None:
         from huggingface_hub import try_to_load_from_cache
 
-        if self._snapshot is None and self._revision is not None:
-            return None  # the branch may have moved
         with self._explained():
-            found = try_to_load_from_cache(self._repository, name, revision=self._commit)
-        return self._pin(found) if isinstance(found, str) else None
+            found = try_to_load_from_cache(self._repository, name, revision=self._commit or self._revision)
+        return self._pinned(found) if isinstance(found, str) else None
 
     def _download(self, name: str) -> Path:
         from huggingface_hub import hf_hub_download
 
         log.info("fetching %s from %s", name, self)
         with self._explained():
-            return self._pin(hf_hub_download(self._repository, name, revision=self._commit))
+            return self._pinned(hf_hub_download(self._repository, name, revision=self._commit or self._revision))
 
-    def _pin(self, path: str) -> Path:
-        self._snapshot = Path(path).parent
+    def _pinned(self, path: str) -> Path:
+        self._commit = Path(path).parent.name
         return Path(path)
-
-    @property
-    def _commit(self) -> str | None:
-        return self._snapshot.name if self._snapshot else self._revision
 
     @cached_property
     def _listing(self) -> list[str]:
-        from huggingface_hub import list_repo_files, try_to_load_from_cache
+        from huggingface_hub import constants, model_info
 
         try:
-            with self._explained():
-                return list_repo_files(self._repository, revision=self._commit)
+            with self._explained():  # unlike list_repo_files, this does not retry for half a minute when offline
+                revision, seconds = self._commit or self._revision, constants.HF_HUB_DOWNLOAD_TIMEOUT
+                files = model_info(self._repository, revision=revision, timeout=seconds).siblings
+            return [file.rfilename for file in files or ()]
         except InputError:
             raise
         except LaunchError:
-            config = try_to_load_from_cache(self._repository, "config.json", revision=self._commit)
-            if not isinstance(config, str):
+            if (config := self._from_cache("config.json")) is None:
                 raise
             log.warning("cannot reach the hub, so only the cached files of %s are at hand", self)
-            return [path.name for path in self._pin(config).parent.iterdir()]
+            return [path.name for path in config.parent.iterdir()]
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

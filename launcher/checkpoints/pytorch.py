@@ -16,6 +16,18 @@ from launcher.errors import InputError, brief
 
 _MOST_PICKLE_BYTES = 16 << 20  # GPT-J-6B's is under 100 kB
 _NOT_A_STATE_DICT = "holds more than a model's tensors. Save the model's state_dict() alone."
+# What following a wrong offset, count or opcode can raise.
+_DAMAGE = (
+    OSError,
+    OverflowError,
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    RuntimeError,
+    struct.error,
+    zipfile.error,
+)
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _STORAGES = {
     f"torch {name}Storage": np.dtype(kind)
@@ -74,15 +86,7 @@ def read_headers(file: Path) -> dict[str, Tensor]:
         return {name: _tensor(file, view, *extents[view.storage.key]) for name, view in _views(state).items()}
     except InputError as error:
         raise InputError(f"{file} {error}") from None
-    except (
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        NotImplementedError,
-        struct.error,
-        zipfile.error,
-    ) as error:
+    except _DAMAGE as error:
         raise InputError(f"{file} is cut short or damaged ({error}). Copy or download it again.") from None
 
 

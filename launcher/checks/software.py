@@ -107,7 +107,7 @@ def check_cluster(host: Host) -> Result | None:
     if cluster is None:
         return None
     place = "a process" if cluster.process_id is None else f"process {cluster.process_id}"
-    summary = f"{place} of {cluster.processes} in a {cluster.kind}"
+    summary = f"{place} of {cluster.processes} in this {cluster.kind}"
     if cluster.processes == 1:
         return Result("ok", summary)
     return Result(

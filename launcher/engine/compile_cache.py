@@ -10,6 +10,7 @@ from jax.experimental.serialize_executable import deserialize_and_load, serializ
 from jax.sharding import Mesh
 
 from launcher.cache import cache_folder, fingerprint, recall, remember
+from launcher.devices.packages import installed
 from launcher.model.kernels.cpu.target import CPU_FEATURES, CPU_NAME
 
 
@@ -17,7 +18,8 @@ def compile_or_recall(lowered: jax.stages.Lowered, mesh: Mesh) -> jax.stages.Com
     devices, folder = list(mesh.devices.flat), cache_folder("programs")
     key = fingerprint(
         lowered.as_text(),
-        (jax.__version__, jax.lib.__version__, devices[0].client.platform_version, CPU_NAME, CPU_FEATURES),
+        lowered.in_avals,  # the text omits arguments that the program does not read
+        (jax.__version__, installed("jaxlib"), devices[0].client.platform_version, CPU_NAME, CPU_FEATURES),
         [(device.platform, device.device_kind, device.id) for device in devices],
         [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")],
     )

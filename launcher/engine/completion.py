@@ -38,7 +38,7 @@ class Draft:
         self._logprobs: list[float] = []
         self._end_tokens = () if generation.ignore_eos else vocabulary.end_tokens
         # A seeded draw depends on the prompt and not on its place, so no batch, order or resume changes it.
-        identity = hashlib.sha256(repr((generation.seed, sample, prompt)).encode()).digest()
+        identity = hashlib.sha256(f"{generation.seed} {sample} {prompt}".encode()).digest()
         self.random = np.random.default_rng(None if generation.seed is None else int.from_bytes(identity))
 
     def accept(self, token: int, logprob: float) -> None:

@@ -13,14 +13,16 @@ from numba.extending import intrinsic
 from launcher.model.kernels.cpu import board, target
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 Emit = Callable[[ir.IRBuilder, Any], Any]
 
 
-def native(*fastmath: str) -> Any:
+def native(*fastmath: str) -> Decorator:
     """Compiles a function that never raises or allocates, so its machine code needs no Python or Numba."""
-    return numba.njit(
+    decorator: Decorator = numba.njit(
         error_model="numpy", fastmath=set(fastmath), no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False
     )
+    return decorator
 
 
 def primitive(signature: Any, emit: Emit) -> Any:

@@ -1,0 +1,56 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+# Before JAX is imported: eight virtual devices, a cache of the run's own, and a host with no accelerator.
+_SCRATCH = tempfile.TemporaryDirectory(prefix="launch-tests-")
+for _name in list(os.environ):
+    if _name.startswith(("JAX_", "XLA_", "TPU_", "CUDA_", "SLURM_", "OMPI_", "LAUNCH_")):
+        del os.environ[_name]
+os.environ |= {
+    "JAX_PLATFORMS": "cpu",
+    "JAX_NUM_CPU_DEVICES": "8",
+    "LAUNCH_CACHE_DIR": f"{_SCRATCH.name}/cache",
+    "LAUNCH_SYSROOT": _SCRATCH.name,
+}
+
+import jax  # noqa: E402, F401 - launcher.load leaves the settings of an imported JAX alone
+
+import launcher  # noqa: E402
+from tests.hosts import MockHost  # noqa: E402
+from tests.tiny import make_tiny  # noqa: E402
+
+
+def pytest_unconfigure():
+    _SCRATCH.cleanup()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A GPT-Neo with a tokenizer, which no test may change."""
+    return make_tiny(tmp_path_factory.mktemp("tiny"), "gpt_neo")
+
+
+@pytest.fixture(scope="session")
+def model(tiny):
+    return launcher.load(tiny)
+
+
+@pytest.fixture(params=["numba", "jax"])
+def kernels(request, monkeypatch):
+    """Runs a test on the CPU kernels, and on the plain JAX that accelerators use."""
+    if request.param == "jax":
+        monkeypatch.setenv("LAUNCH_KERNELS", "jax")
+    return request.param
+
+
+@pytest.fixture
+def host(monkeypatch):
+    """An empty mock host, in a folder that other users can enter."""
+    with tempfile.TemporaryDirectory(prefix="launch-host-") as root:
+        os.chmod(root, 0o755)
+        monkeypatch.setenv("LAUNCH_SYSROOT", root)
+        monkeypatch.delenv("JAX_PLATFORMS")
+        yield MockHost(Path(root))

@@ -1,0 +1,123 @@
+"""Batching, compiled shapes, placement and the Python interface."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+
+import launcher
+from launcher.engine.loading import narrowed
+from launcher.mesh.shapes import WorkShape
+from tests.tiny import DTYPES, FAMILIES, TOKENS, make_tiny, random_prompts
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_result_does_not_depend_on_its_batch_in_any_bit(tmp_path, family):
+    model = launcher.load(make_tiny(tmp_path, family, context=512, window=40), batch=5)
+    prompts = random_prompts(3, [1, 400, 7, 250, 13, 64, 2, 90, 255, 30])
+    options = {"max_new_tokens": 20, "seed": 1, "top_p": 0.9, "top_k": 50, "repetition_penalty": 1.2, "logprobs": True}
+    together = model.generate(prompts, stop=list("aeiou0123456789"), **options)
+    assert len({len(completion.tokens) for completion in together}) > 2  # so rows were refilled at different times
+    assert together == [model.generate([prompt], stop=list("aeiou0123456789"), **options)[0] for prompt in prompts]
+    assert together == model.generate(prompts[::-1], stop=list("aeiou0123456789"), **options)[::-1]
+
+
+def test_new_lengths_within_a_step_of_the_ladder_compile_nothing(model):
+    model.generate(random_prompts(0, [5, 6]), max_new_tokens=3, temperature=0.5)
+    known = set(model.programs.compiled)
+    model.generate(random_prompts(1, [70, 1, 33, 9]), max_new_tokens=11, temperature=1.3)
+    assert set(model.programs.compiled) == known
+
+
+def test_the_cache_is_sized_to_the_work_and_to_the_window(tmp_path):
+    model = launcher.load(make_tiny(tmp_path, "gpt_neo", context=2048, window=256))
+    assert model.plan.shape_for(1, 40) == WorkShape(slots=1, capacity=256)
+    assert model.plan.shape_for(10**6, 2048) == WorkShape(slots=16, capacity=2048)
+    everything, window = model.programs.empty_cache(WorkShape(1, 2048))
+    assert everything.keys.size == 2048 * 48 == 4 * window.keys.size
+
+
+def test_weights_and_cache_are_split_over_the_mesh(tmp_path, kernels):
+    tiny = make_tiny(tmp_path, heads=4, head_dim=64, vocab=512)
+    whole, split = launcher.load(tiny), launcher.load(tiny, devices="cpu:8", mesh="data:2,model:4")
+
+    def bytes_on_first_device(tree):
+        return sum(array.addressable_shards[0].data.nbytes for array in jax.tree.leaves(tree))
+
+    weights = [bytes_on_first_device(model.programs.weights) for model in (whole, split)]
+    assert weights[1] == pytest.approx(split.plan.weight_bytes, rel=0.05)
+    assert weights[1] < 0.3 * weights[0]
+    cache = split.programs.empty_cache(WorkShape(2, 128))
+    assert 8 * bytes_on_first_device(cache) == sum(array.nbytes for array in jax.tree.leaves(cache))
+
+
+@pytest.mark.parametrize("exact", DTYPES)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_matrices_take_the_narrowest_exact_type(exact, transposed):
+    values = np.random.default_rng(0).normal(size=(1100, 1000)).astype(DTYPES[exact]).astype(np.float32)
+    values = values.T if transposed else values
+    (narrow,) = narrowed([values])
+    assert narrow.dtype == DTYPES[exact]
+    np.testing.assert_array_equal(narrow.astype(np.float32), values)
+    values[-1, -1] = 1 + 2**-20  # one weight at the very end needs all its bits
+    assert narrowed([values])[0].dtype == np.float32
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"top_p": 0.5}, {"max_new_tokens": 0, "logprobs": True}])
+def test_non_finite_logits_stop_the_run(tmp_path, kernels, value, options):
+    tiny = make_tiny(tmp_path)
+    tiny.tensors["transformer.h.0.attn.c_attn.weight"][3, 50] = value  # a key's weight: it must survive the softmax
+    with pytest.raises(launcher.LaunchError, match="not finite"):
+        launcher.load(tiny.save()).generate("text", **options)
+
+
+def test_the_default_length_stops_at_the_context(model):
+    (completion,) = model.generate([[1] * 90], ignore_eos=True)
+    assert (len(completion.tokens), completion.finish_reason) == (6, "length")
+
+
+def test_a_prompt_that_fills_the_context_can_be_scored(tiny, model):
+    tiny.check(model.generate(random_prompts(4, [96]), max_new_tokens=0, logprobs=True)[0])
+
+
+def test_truncate_keeps_the_end(model):
+    (prompt,) = random_prompts(5, [200])
+    options = {"max_new_tokens": 6, "temperature": 0}
+    assert model.generate([prompt], truncate=True, **options) == model.generate([prompt[-90:]], **options)
+
+
+def test_calls_may_overlap(model):
+    prompts = ["one", "two and", "three of them", "4"]
+    alone = [model.generate(prompt, seed=0, max_new_tokens=60)[0].text for prompt in prompts]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda prompt: "".join(model.stream(prompt, seed=0, max_new_tokens=60)), prompts)) == alone
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options", "message"),
+    [
+        ([[TOKENS]], {}, f"id {TOKENS} is outside"),
+        (["a", [-1]], {}, r"prompts\[1\].*-1 is outside"),
+        ([[1.0]], {}, "whole token ids"),
+        ([[True]], {}, "whole token ids"),
+        ([1, 2], {}, "text or a list"),
+        (["\ud800"], {}, "not valid Unicode"),
+        ([[1] * 97], {}, "--truncate"),
+        ([[1] * 90], {"max_new_tokens": 7}, "--max-new-tokens 6"),
+        (["a"], {"max_new_tokens": 96, "truncate": True}, "at most 95"),
+        (["a"], {"temperature": float("nan")}, "--temperature"),
+        (["a"], {"top_p": 1.5}, "from 0 to 1"),
+        (["a"], {"stop": [""]}, "not empty"),
+        (["a"], {"max_tokens": 3}, "Did you mean 'max_new_tokens'"),
+    ],
+)
+def test_bad_input_is_refused(model, prompts, options, message):
+    with pytest.raises(launcher.InputError, match=message):
+        model.generate(prompts, **options)
+
+
+def test_no_prompts_give_no_completions_and_an_empty_one_starts_a_document(model):
+    assert model.generate([]) == []
+    assert model.generate("", max_new_tokens=1)[0].prompt_tokens == list(model.vocabulary.end_tokens)

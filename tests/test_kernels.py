@@ -1,0 +1,105 @@
+"""The CPU kernels against plain JAX, on odd sizes and on other processors' code."""
+
+import platform
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+from launcher.model.arrays import Batch, LayerCache, Linear, Norm
+from launcher.model.kernels.cpu.calls import CpuKernels
+from launcher.model.kernels.plain import PlainKernels
+from tests.command import ROOT, launch
+from tests.tiny import DTYPES
+
+BOTH = (CpuKernels, PlainKernels)
+
+
+def as_linear(kernels, matrix, bias):
+    inputs, outputs = matrix.shape
+    padded = np.pad(bias, (0, kernels.padded_outputs(outputs) - outputs))
+    return Linear(kernels.lay_out([matrix], inputs, outputs), padded, outputs)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (37, 65), (801, 200)])
+def test_linear_and_look_up(dtype, inputs, outputs):
+    random = np.random.default_rng(inputs)
+    matrix = random.normal(0, inputs**-0.5, (inputs, outputs)).astype(DTYPES[dtype])
+    x, residual, bias = (random.normal(0, 3, s).astype(np.float32) for s in ((20, inputs), (20, outputs), outputs))
+    fast, plain = (
+        (kernels, as_linear(kernels, matrix, bias), jax.jit(kernels.linear, static_argnums=3))
+        for kernels in (kind() for kind in BOTH)
+    )
+    for extras in [(None, None), ("gelu_tanh", residual)]:
+        whole = np.asarray(fast[2](x, fast[1], np.int32([20]), *extras))
+        np.testing.assert_allclose(whole, plain[2](x, plain[1], None, *extras), atol=2e-5)
+        for live in range(14):  # every height of tile gives the same bits
+            np.testing.assert_array_equal(
+                np.asarray(fast[2](x, fast[1], np.int32([live]), *extras))[:live], whole[:live]
+            )
+    np.testing.assert_array_equal(jax.jit(fast[0].look_up)(fast[1], np.arange(outputs)), matrix.T.astype(np.float32))
+
+
+def test_every_float16_widens_exactly():
+    kernels, values = CpuKernels(), np.arange(1 << 16, dtype=np.uint16).view(np.float16)[None]
+    layer = as_linear(kernels, values, np.zeros(1 << 16, np.float32))
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(
+            kernels.linear(np.float32([[1]]), layer, np.int32([1])), values.astype(np.float32)
+        )
+
+
+@pytest.mark.parametrize("width", [1, 13, 768])
+def test_normalize(width):
+    random = np.random.default_rng(width)
+    x, (gain, bias) = random.normal(5, 30, (7, width)).astype(np.float32), random.normal(size=(2, width)).astype("f")
+    fast, plain = (kind().normalize(x, Norm(gain, bias), 1e-5, np.int32([7])) for kind in BOTH)
+    np.testing.assert_allclose(fast, plain, atol=1e-5)
+
+
+@pytest.mark.parametrize(("head_dim", "window", "length"), [(5, 1000, 320), (64, 1, 64), (80, 70, 128)])
+def test_attend_over_random_schedules(head_dim, window, length):
+    random, slots, heads, rows = np.random.default_rng(head_dim), 3, 2, 40
+    attends = [jax.jit(kind().attend, static_argnums=(3, 4)) for kind in BOTH]
+    caches = [
+        LayerCache(*(np.zeros((slots, heads, *shape), np.float32) for shape in kind().cache_shapes(length, head_dim)))
+        for kind in BOTH
+    ]
+    filled = np.zeros(slots, int)
+    for _ in range(40):
+        owners, positions, starts = [], [], [0]
+        for slot in random.permutation(slots)[: random.integers(1, slots + 1)]:
+            count = random.choice([1, 1, 5, 13])
+            filled[slot] *= filled[slot] + count <= 300  # a new sequence takes over the slot
+            owners += [slot] * count
+            positions += range(filled[slot], filled[slot] + count)
+            filled[slot] += count
+            starts.append(len(owners))
+        live, spare = len(owners), rows - len(owners)
+        batch = Batch(
+            None, np.int32(positions + [0] * spare), np.int32(owners + [slots] * spare),
+            np.int32(starts + [live] * (slots + 1 - len(starts))), np.int32([len(starts) - 1]), None, None,
+        )  # fmt: skip
+        qkv = random.normal(0, 1.5, (rows, 3, heads, head_dim)).astype(np.float32)
+        results = [attend(qkv, cache, batch, window, 0.4) for attend, cache in zip(attends, caches, strict=True)]
+        caches = [cache for _, cache in results]
+        np.testing.assert_allclose(*(np.asarray(mixed)[:live] for mixed, _ in results), atol=5e-5)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 processors")
+@pytest.mark.parametrize(
+    ("setup", "settings"),
+    [
+        pytest.param("", {"NUMBA_CPU_NAME": "x86-64", "LAUNCH_THREADS": 5}, id="no AVX, and more threads than cores"),
+        # AVX-512's layout and tiles, which LLVM cuts into whatever vectors this machine has.
+        pytest.param("target.LANES, target.PANEL = 16, 32", {"LAUNCH_THREADS": 1}, id="16 lanes"),
+    ],
+)
+def test_kernels_built_for_another_processor(setup, settings):
+    script = f"from launcher.model.kernels.cpu import target\n{setup}\nimport pytest\nraise SystemExit(pytest.main())"
+    start = [sys.executable, "-c", script]
+    arguments = [__file__, "-q", "--noconftest", "-p", "no:cacheprovider", "-k", "not another_processor"]
+    result = launch(*arguments, start=start, cwd=ROOT, status=None, JAX_PLATFORMS="cpu", **settings)
+    assert result.returncode == 0, result.stdout

@@ -1,0 +1,78 @@
+"""The engine against independent sources: a float64 model, the original tools' outputs, and transformers'."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import launcher
+from tests.command import SHARED
+from tests.tiny import DTYPES, FAMILIES, make_tiny, random_prompts
+
+GREEDY = {"temperature": 0, "ignore_eos": True, "logprobs": True}
+RECORDED = json.loads((Path(__file__).parent / "reference/transformers.json").read_text("utf-8"))["cases"]
+
+
+@pytest.mark.parametrize(("family", "dtype"), list(zip(FAMILIES, DTYPES, strict=True)))
+def test_cached_chunked_and_batched_equals_one_full_pass(tmp_path, kernels, family, dtype):
+    tiny = make_tiny(tmp_path, family, dtype=dtype, context=700, window=40)
+    prompts = random_prompts(1, [1, 650, 2, 256, 257, 31, 300])
+    for completion in launcher.load(tiny, batch=3).generate(prompts, max_new_tokens=45, **GREEDY):
+        assert len(completion.tokens) == 45
+        tiny.check(completion)
+
+
+@pytest.mark.parametrize("activation", ["gelu", "relu", "silu"])
+def test_other_activations(tmp_path, activation):
+    tiny = make_tiny(tmp_path, activation_function=activation, n_inner=77)
+    tiny.check(launcher.load(tiny).generate([[5, 0, 9]], max_new_tokens=4, **GREEDY)[0])
+
+
+@pytest.mark.parametrize(
+    ("family", "mesh"),
+    [("gpt2", "data:2,model:3"), ("gpt_neo", "model:8"), ("gptj", "data:2,model:2"), ("gpt_neo", "data:3")],
+)
+def test_any_mesh_gives_the_same_numbers(tmp_path, kernels, family, mesh):
+    tiny = make_tiny(tmp_path, family, heads=5, head_dim=8)
+    model = launcher.load(tiny, devices="cpu:8", mesh=mesh, batch=4)
+    for completion in model.generate(random_prompts(2, [3, 40, 1, 17, 9, 22, 5]), max_new_tokens=9, **GREEDY):
+        tiny.check(completion)
+
+
+@pytest.mark.parametrize("mesh", ["model:1", "data:2,model:2"])
+@pytest.mark.parametrize(
+    "name", ["gptj-hf-safetensors", "neo-hf-sharded-safetensors", "neo-torch-bin", "gpt2-torch-legacy"]
+)
+def test_checkpoints_of_the_original_tools(name, mesh):
+    folder = SHARED / "checkpoints" / name
+    if not folder.exists():
+        pytest.skip("../shared is not here")
+    cases = json.loads((folder / "expected.json").read_text())["cases"]
+    model = launcher.load(folder, devices="cpu:4", mesh=mesh)
+    completions = model.generate([case["prompt_tokens"] for case in cases], max_new_tokens=16, **GREEDY)
+    for case, completion in zip(cases, completions, strict=True):
+        assert completion.tokens == case["tokens"]
+        np.testing.assert_allclose(completion.prompt_logprobs, case["prompt_logprobs"], atol=5e-5, rtol=0)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", RECORDED)
+def test_real_models_give_transformers_numbers(name):
+    try:
+        model = launcher.load(name)
+    except launcher.LaunchError as error:
+        if os.environ.get("CI") or "cannot fetch" not in str(error):
+            raise
+        pytest.skip("the hub cannot be reached")
+    cases = RECORDED[name]
+    completions = model.generate([case["prompt"] for case in cases], max_new_tokens=24, **GREEDY)
+    for case, completion in zip(cases, completions, strict=True):
+        assert completion.prompt_tokens == case["prompt_tokens"]
+        assert (completion.tokens, completion.text) == (case["tokens"], case["text"])
+        np.testing.assert_allclose(
+            completion.prompt_logprobs + completion.logprobs, case["logprobs"], atol=1e-3, rtol=0
+        )
+    assert model.generate(cases[2]["prompt"], max_new_tokens=24, **GREEDY) == completions[2:3]
+    assert model.weight_bytes == pytest.approx({"gpt-neo-125m": 250e6, "gpt2": 497e6}[name], rel=0.01)

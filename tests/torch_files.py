@@ -1,0 +1,53 @@
+"""Writes the two forms of torch.save without torch."""
+
+import collections
+import io
+import pickle
+import sys
+import types
+import zipfile
+from dataclasses import dataclass
+from unittest import mock
+
+import numpy as np
+
+_TORCH, _UTILS = types.ModuleType("torch"), types.ModuleType("torch._utils")
+_TORCH.FloatStorage = type("FloatStorage", (), {"__module__": "torch"})
+_UTILS._rebuild_tensor_v2 = type("_rebuild_tensor_v2", (), {"__module__": "torch._utils"})
+
+
+@dataclass
+class _Storage:
+    key: str
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file, storages):
+        super().__init__(file, protocol=2)
+        self.storages = storages
+
+    def persistent_id(self, value):
+        return ("storage", _TORCH.FloatStorage, value.key, "cpu", 0) if isinstance(value, _Storage) else None
+
+    def reducer_override(self, value):
+        if not isinstance(value, np.ndarray):
+            return NotImplemented
+        stored, key = np.asfortranarray(value), str(len(self.storages))  # as a transposed view, after one spare item
+        self.storages[key] = bytes(4) + stored.tobytes("F")
+        strides = tuple(stride // 4 for stride in stored.strides)
+        return _UTILS._rebuild_tensor_v2, (_Storage(key), 1, value.shape, strides, False, collections.OrderedDict())
+
+
+def save_torch(state, path, legacy=False):
+    pickled, storages = io.BytesIO(), {}
+    with mock.patch.dict(sys.modules, {"torch": _TORCH, "torch._utils": _UTILS}):
+        _Pickler(pickled, storages).dump(collections.OrderedDict(state))
+    if legacy:
+        header = b"".join(pickle.dumps(value, 2) for value in (0x1950A86A20F9469CFC6C, 1001, {"little_endian": True}))
+        data = b"".join((len(content) // 4).to_bytes(8, "little") + content for content in storages.values())
+        path.write_bytes(header + pickled.getvalue() + pickle.dumps(list(storages), 2) + data)
+        return
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("model/data.pkl", pickled.getvalue())
+        for key, content in storages.items():
+            archive.writestr(f"model/data/{key}", content)
