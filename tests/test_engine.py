@@ -32,7 +32,7 @@ def test_new_lengths_within_a_step_of_the_ladder_compile_nothing(model):
 
 def test_the_cache_is_sized_to_the_work_and_to_the_window(tmp_path):
     model = launcher.load(make_tiny(tmp_path, "gpt_neo", context=2048, window=256))
-    assert model.plan.shape_for(1, 40) == WorkShape(slots=1, capacity=256)
+    assert model.plan.shape_for(1, 40) == WorkShape(slots=1, capacity=128)
     assert model.plan.shape_for(10**6, 2048) == WorkShape(slots=16, capacity=2048)
     everything, window = model.programs.empty_cache(WorkShape(1, 2048))
     assert everything.keys.size == 2048 * 48 == 4 * window.keys.size

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 _CACHE_BLOCK = 64  # the CPU kernels read the cache in blocks of this many positions
-_SMALLEST_CAPACITY = 256
+_SMALLEST_CAPACITY = 128
 _PREFILL_ROWS = 256
 
 
@@ -20,7 +20,7 @@ class WorkShape:
 
     @classmethod
     def for_work(cls, sequences: int, most_slots: int, longest: int, context: int) -> "WorkShape":
-        """Slots are 1, 4, 16, ... and capacities 256, 512, 1024, ..., each up to its limit."""
+        """Slots are 1, 4, 16, ... and capacities 128, 256, 512, ..., each up to its limit."""
         slots, capacity = 1, _SMALLEST_CAPACITY
         while slots < sequences:
             slots *= 4
