@@ -108,6 +108,9 @@ class CpuKernels:
 
     def map_rows(self, function: Callable[..., Any], live: Array, *rows: Any) -> Any:
         """A loop: it skips padding, keeps a row in cache, and gives a row the same code in any batch."""
+        if len(rows[0]) == 1:  # XLA would compile a lone row another way, which rounds its sums differently
+            doubled = jax.tree.map(lambda array: jnp.concatenate([array, array]), rows)
+            return jax.tree.map(lambda array: array[:1], self.map_rows(function, live, *doubled))
         results = jax.eval_shape(jax.vmap(function), *rows)
 
         def fill_row(index: Array, results: Any) -> Any:
