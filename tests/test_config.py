@@ -71,7 +71,8 @@ def test_both_dialects_describe_the_same_model(tmp_path):
         pytest.param("a: " + "[" * 5000, "nested too deeply", id="nesting"),
         pytest.param("#" * (2**20 + 1), "over the limit", id="size"),
         (b"# caf\xe9\n", "not UTF-8"),
-        ("", "must hold keys"),
+        ("", "is empty"),
+        ("- a", "must hold keys"),
     ],
 )
 def test_bad_yaml_is_refused_with_its_cause(tmp_path, content, message):

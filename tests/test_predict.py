@@ -70,6 +70,7 @@ def test_a_prompt_file_loses_only_its_mark_and_its_last_newline(tiny, model, tmp
     ("arguments", "message"),
     [
         (["--prompt", "absent.txt"], "absent.txt"),
+        (["--prompt", "-"], "is empty"),
         (["--checkpoint", "./absent", "a"], "does not exist"),
         (["--config", "gpt-neo-125", "a"], "Did you mean 'gpt-neo-125m'"),
         (["--config", "absent/config.json", "a"], "does not exist"),

@@ -12,8 +12,10 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from launcher.checks.prompts import MOST_PROMPT_CHARACTERS, PromptRules
+from launcher.cli.console import log
 from launcher.errors import InputError, brief
 
+_PROMPTS_BETWEEN_REPORTS = 50_000
 _MOST_LINE_CHARACTERS = 8 * MOST_PROMPT_CHARACTERS
 
 
@@ -49,6 +51,8 @@ class JobList:
                 raise InputError(f"{raw.origin}: {error}") from None
             pickle.dump((tokens, raw.extras), self._file)
             self._prompts, longest = self._prompts + 1, max(longest, len(tokens))
+            if self._prompts % _PROMPTS_BETWEEN_REPORTS == 0:
+                log.info("checked %s prompts", f"{self._prompts:,}")
         self.longest = rules.longest(longest)
 
     def __len__(self) -> int:
@@ -67,6 +71,8 @@ def read_prompts(texts: Sequence[str], text_file: Path | None, lines_file: Path 
     if text_file is not None:
         with _opened(text_file, "--prompt", " It names a file; text goes in as an argument.") as file:
             text = _checked_text(file.read(MOST_PROMPT_CHARACTERS + 2), str(text_file))
+        if not text.strip():  # what a failed export or pipe leaves
+            raise InputError(f'--prompt {text_file} is empty. To start from nothing, give "" as an argument.')
         # Editors end a file with a newline, which would have the model start a new paragraph.
         yield RawPrompt(str(text_file), text.removesuffix("\n"), {})
     if lines_file is not None:

@@ -41,6 +41,8 @@ def read_mapping(path: Path, most_bytes: int) -> dict[str, Any]:
             content = file.read(most_bytes + 1)
         if len(content) > most_bytes:
             raise InputError(f"it is over the limit of {most_bytes:,} bytes. Is it the right file?")
+        if not content.strip():
+            raise InputError("it is empty.")
         is_json = path.suffix.lower() == ".json"
         values = json.loads(content) if is_json else yaml.load(content, _StrictLoader)
     except OSError as error:
@@ -50,6 +52,11 @@ def read_mapping(path: Path, most_bytes: int) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line} is not valid YAML: {error.problem}.") from None
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{path} line {error.lineno} is not valid JSON: {error.msg.lower()} at column {error.colno}. "
+            "JSON allows no comments and no comma after the last value."
+        ) from None
     except (UnicodeError, yaml.reader.ReaderError):
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except ValueError as error:
