@@ -27,12 +27,17 @@ class ModelSpec:
     mlp_width: int
     vocab_size: int
     context: int
-    windows: tuple[int | None, ...]  # per layer: positions a query sees, itself included; None is all
+    windows: tuple[int | None, ...]  # per layer: positions a query sees, itself included; None is all, 0 no attention
     rotary_dims: int  # leading features of each head that rotate; 0 means learned positions
     activation: Activation
     norm_epsilon: float
     scaled_attention: bool
     tied_head: bool
+    # Options of the original tools, which transformers lacks.
+    rezero: bool = False  # layers have no norms, and scale each branch by a learnt number
+    macaron: bool = False  # layers start with a second MLP, and both count half
+    embedding_bias: bool = False
+    bare_head: bool = False  # gpt-neo's own output layer, which has a bias and no norm before it
 
     def __post_init__(self) -> None:
         if self.width % self.heads:
@@ -78,26 +83,37 @@ class ModelSpec:
         def add_norm(name: str) -> None:
             axes[f"{name}.weight"] = axes[f"{name}.bias"] = ("embed",)
 
-        def add_linear(name: str, inputs: Axis, outputs: Axis, bias: bool) -> None:
+        def add_linear(name: str, inputs: Axis, outputs: Axis, bias: bool = True) -> None:
             axes[f"{name}.weight"] = (inputs, outputs)
             if bias:
                 axes[f"{name}.bias"] = (outputs,)
 
+        def add_branch(name: str) -> None:
+            if self.rezero:
+                axes[f"{name}_gain.weight"] = ()
+            else:
+                add_norm(f"{name}_norm")
+
+        if self.embedding_bias:
+            axes["embedding.shift"] = ("embed",)
         if not self.rotary_dims:
             axes["positions.weight"] = ("embed", "position")
-        for index in range(self.layers):
+        for index, window in enumerate(self.windows):
             layer = f"layers.{index}"
-            add_norm(f"{layer}.attention_norm")
-            for part in ("query", "key", "value"):
-                add_linear(f"{layer}.{part}", "embed", "heads", bias=self.family == "gpt2")
-            add_linear(f"{layer}.attention_out", "heads", "embed", bias=self.family != "gpt-j")
+            if window != 0:
+                add_branch(f"{layer}.attention")
+                for part in ("query", "key", "value"):
+                    add_linear(f"{layer}.{part}", "embed", "heads", bias=self.family == "gpt2")
+                add_linear(f"{layer}.attention_out", "heads", "embed", bias=self.family != "gpt-j")
             if not self.parallel_block:
-                add_norm(f"{layer}.mlp_norm")
-            add_linear(f"{layer}.mlp_in", "embed", "mlp", bias=True)
-            add_linear(f"{layer}.mlp_out", "mlp", "embed", bias=True)
-        add_norm("final_norm")
+                add_branch(f"{layer}.mlp")
+            for mlp in ("macaron", "mlp") if self.macaron else ("mlp",):
+                add_linear(f"{layer}.{mlp}_in", "embed", "mlp")
+                add_linear(f"{layer}.{mlp}_out", "mlp", "embed")
+        if not self.bare_head:
+            add_norm("final_norm")
         if not self.tied_head:
             axes["head.weight"] = ("embed", "vocab")
-        if self.family == "gpt-j":
+        if self.family == "gpt-j" or self.bare_head:
             axes["head.bias"] = ("vocab",)
         return {name: TensorSpec(tuple(map(self.axis_size, along)), along) for name, along in axes.items()}

@@ -1,36 +1,63 @@
-"""Finds the weight files in a folder, and opens each with the reader that recognises its content."""
+"""A checkpoint's files, each opened by the reader that recognises its content."""
 
-import re
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
-from launcher.checkpoints import pytorch, safetensors
-from launcher.checkpoints.folders import Folder, LocalFolder
+from launcher.checkpoints.folders import Folder, PlainFolder
+from launcher.checkpoints.formats import flax, keras, mtj_shards, orbax, pytorch, safetensors, tf_bundle
+from launcher.checkpoints.formats.damage import damage_explained
+from launcher.checkpoints.remote import AnyPath
 from launcher.checkpoints.tensor import Tensor
 from launcher.config.files import read_mapping
 from launcher.errors import InputError, brief
 
-_READERS = (safetensors, pytorch)
-_INDEX = ".index.json"
-_WEIGHT_NAMES = tuple(name + ending for name in ("model.safetensors", "pytorch_model.bin") for ending in ("", _INDEX))
-_STEP_FOLDER = re.compile(r"(?:checkpoint[-_]|step[-_])?([0-9]{1,18})")
+SHARD_INDEX = ".index.json"
+_READERS = (safetensors, pytorch, keras, flax)
+_FOLDER_READERS = {"mtj": mtj_shards.read_headers, "orbax": orbax.read_headers}
+_ARCHIVES = (b"\x28\xb5\x2f\xfd", b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"7z\xbc\xaf", b"Rar!")
 _MOST_INDEX_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Folder
-    name: str  # a weight file, or the index of several
+    name: str  # of a weight file or the index of several; empty where the whole folder is the checkpoint
+    layout: Literal["files", "mtj", "orbax"] = "files"
+    step: int | None = None
 
     def __str__(self) -> str:
-        return f"{self.folder}/{self.name}"
+        return f"{self.folder}/{self.name}".removesuffix("/")
 
-    def is_on_disk(self) -> bool:
+    def is_downloaded(self) -> bool:
         return not any(map(self.folder.needs_download, self._file_names()))
 
+    @property
+    def shard_count(self) -> int | None:
+        """Of a mesh-transformer-jax checkpoint, from its files: the config's own count is often edited."""
+        return (
+            mtj_shards.count_shards(self.folder.path)
+            if self.layout == "mtj" and isinstance(self.folder, PlainFolder)
+            else None
+        )
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        """By stored name, from the headers alone."""
+        if self.layout != "files":
+            assert isinstance(self.folder, PlainFolder)
+            with damage_explained(self.folder):
+                return _FOLDER_READERS[self.layout](self.folder.path)
+        tensors: dict[str, Tensor] = {}
+        for file in map(self.folder.file, self._file_names()):
+            for name, tensor in _read_file(file).items():
+                if (first := tensors.setdefault(name, tensor)) is not tensor:
+                    raise InputError(f"{brief(name)} is in both {first.file} and {file}: they are of different saves.")
+        return tensors
+
     def _file_names(self) -> list[str]:
-        if not self.name.endswith(_INDEX):
+        if not self.name.endswith(SHARD_INDEX):
             return [self.name]
         path = self.folder.file(self.name)
         shards = read_mapping(path, _MOST_INDEX_BYTES).get("weight_map")
@@ -41,55 +68,27 @@ class Checkpoint:
                 raise InputError(f"{path} names {brief(name)}, but a shard must be a file in the same folder.")
         return sorted(set(shards.values()))
 
-    def read_headers(self) -> dict[str, Tensor]:
-        tensors: dict[str, Tensor] = {}
-        for file in map(self.folder.file, self._file_names()):
-            for name, tensor in _read_file(file).items():
-                if (first := tensors.setdefault(name, tensor)) is not tensor:
-                    raise InputError(f"{brief(name)} is in both {first.file} and {file}: they are of different saves.")
-        return tensors
 
-
-def checkpoint_in(folder: Folder) -> Checkpoint | None:
-    name = folder.first_of(*_WEIGHT_NAMES)
-    return Checkpoint(folder, name) if name else None
-
-
-def step_of(folder: Path) -> int | None:
-    match = _STEP_FOLDER.fullmatch(folder.name)
-    return int(match[1]) if match and folder.is_dir() else None
-
-
-def steps_in(path: Path) -> dict[int, Path]:
-    """The step folders of a training run, newest first."""
-    steps = {step: child for child in path.glob("*") if (step := step_of(child)) is not None}
-    return dict(sorted(steps.items(), reverse=True))
-
-
-def checkpoints_under(path: Path) -> Iterator[Checkpoint]:
-    """The folder's own weights, which a finished run leaves, and then those of its steps."""
-    return filter(None, (checkpoint_in(LocalFolder(folder)) for folder in (path, *steps_in(path).values())))
-
-
-def no_weights(place: object) -> InputError:
-    return InputError(
-        f"{place} holds no weights that launch can read: it looks for {', '.join(_WEIGHT_NAMES)}. "
-        "Give the right folder or file with --checkpoint."
-    )
-
-
-def _read_file(file: Path) -> dict[str, Tensor]:
-    try:
+def _read_file(file: AnyPath) -> dict[str, Tensor]:
+    with damage_explained(file):
         with file.open("rb") as opened:
-            start = opened.read(256)
+            start = opened.read(512)
+        if start.startswith(b"version https://git-lfs"):
+            raise InputError(f"{file} is a Git LFS pointer, not the weights. Run `git lfs pull` in its repository.")
+        if start.lstrip()[:5].lower() in (b"<!doc", b"<html", b"<?xml", b"<head"):
+            raise InputError(
+                f"{file} is a web page, not the weights. Download it again from the file's direct address."
+            )
+        if file.name.endswith(tf_bundle.SUFFIX) or tf_bundle.is_index(file):
+            return tf_bundle.read_headers(file)
         for reader in _READERS:
             if reader.recognises(start):
                 tensors: dict[str, Tensor] = reader.read_headers(file)
                 return tensors
-    except OSError as error:
-        raise InputError(f"cannot read {file}: {error.strerror or error}.") from None
-    if start.startswith(b"version https://git-lfs"):
-        raise InputError(f"{file} is a Git LFS pointer, not the weights. Run `git lfs pull` in its repository.")
-    if start.lstrip().startswith(b"<"):
-        raise InputError(f"{file} is a web page, not the weights. Download it again from the file's direct address.")
-    raise InputError(f"{file} is neither a safetensors nor a PyTorch file: it starts with {brief(start[:16])}.")
+    if start.startswith(_ARCHIVES) or start[257:262] == b"ustar":
+        raise InputError(f"{file} is an archive, not the weights themselves. Unpack it first, as with `tar -xf`.")
+    if start.startswith(b"GGUF"):
+        raise InputError(
+            f"{file} is GGUF, which launch writes but does not read. Use the checkpoint that it came from."
+        )
+    raise InputError(f"{file} is in no format that launch reads: it starts with {brief(start[:16])}.")

@@ -1,4 +1,4 @@
-"""The places that hold a model's files: a folder on disk, or a repository on the Hugging Face hub."""
+"""The places that hold a model's files: a folder on disk or in a bucket, or a repository on the Hugging Face hub."""
 
 import contextlib
 import logging
@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
+from launcher.checkpoints.remote import AnyPath
 from launcher.errors import InputError, LaunchError
 
 log = logging.getLogger(__name__)
@@ -21,8 +22,8 @@ class Folder(Protocol):
     def first_of(self, *names: str) -> str | None:
         """One of the names that is here, preferring the earlier."""
 
-    def file(self, name: str) -> Path:
-        """The file on disk, downloaded if need be."""
+    def file(self, name: str) -> AnyPath:
+        """The file, downloaded if it is the hub's."""
 
     def needs_download(self, name: str) -> bool: ...
 
@@ -33,8 +34,8 @@ def is_hub_id(text: str, base: Path = Path()) -> bool:
 
 
 @dataclass(frozen=True)
-class LocalFolder:
-    path: Path
+class PlainFolder:
+    path: AnyPath
 
     def __str__(self) -> str:
         return str(self.path)
@@ -42,7 +43,7 @@ class LocalFolder:
     def first_of(self, *names: str) -> str | None:
         return next((name for name in names if (self.path / name).is_file()), None)
 
-    def file(self, name: str) -> Path:
+    def file(self, name: str) -> AnyPath:
         if not self.first_of(name):
             raise InputError(f"{self.path / name} is missing. Copy or download the checkpoint again.")
         return self.path / name

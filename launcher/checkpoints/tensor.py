@@ -1,43 +1,145 @@
-"""A tensor whose header is known and whose bytes are not yet read."""
+"""A tensor whose header is known and whose bytes are not yet read. Slicing and joining read nothing."""
 
 import math
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
+import ml_dtypes  # noqa: F401 - teaches NumPy the name bfloat16
 import numpy as np
 
+from launcher.checkpoints.remote import AnyPath
 from launcher.errors import InputError
+
+Box = tuple[slice, ...]  # a plain start and stop for every axis
+Piece = tuple[tuple[int, ...], np.ndarray]  # where in a box it starts, and its values
+
+_CHUNK_ITEMS = 1 << 24
 
 
 @dataclass(frozen=True)
 class Tensor:
-    file: Path
+    file: AnyPath
     shape: tuple[int, ...]
     dtype: np.dtype
-    read: Callable[[], np.ndarray]
+    fetch: Callable[[Box], list[Piece]]  # in as many pieces as the files hold it in, which saves a copy
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def pieces(self) -> list[Piece]:
+        return self.fetch(tuple(slice(0, size) for size in self.shape)) if self.nbytes else []
+
+    def read(self) -> np.ndarray:
+        pieces = self.pieces()
+        if len(pieces) == 1:
+            return pieces[0][1]
+        whole = np.empty(self.shape, self.dtype)
+        for corner, values in pieces:
+            whole[tuple(slice(start, start + size) for start, size in zip(corner, values.shape, strict=True))] = values
+        return whole
+
+    def __getitem__(self, index: slice | Box) -> "Tensor":
+        given = index if isinstance(index, tuple) else (index,)
+        kept = [
+            range(size)[part]
+            for size, part in zip(self.shape, (*given, *[slice(None)] * len(self.shape)), strict=False)
+        ]
+
+        def fetch(box: Box) -> list[Piece]:
+            return self.fetch(
+                tuple(slice(own.start + part.start, own.start + part.stop) for own, part in zip(kept, box, strict=True))
+            )
+
+        return replace(self, shape=tuple(map(len, kept)), fetch=fetch)
 
     def transposed(self) -> "Tensor":
-        return replace(self, shape=self.shape[::-1], read=lambda: self.read().T)
+        def fetch(box: Box) -> list[Piece]:
+            return [(corner[::-1], values.T) for corner, values in self.fetch(box[::-1])]
 
-    def columns(self, start: int, stop: int) -> "Tensor":
-        return replace(self, shape=(*self.shape[:-1], stop - start), read=lambda: self.read()[..., start:stop])
+        return replace(self, shape=self.shape[::-1], fetch=fetch)
+
+    def squeezed(self, rank: int) -> "Tensor":
+        """Without a leading axis of 1, if it has one more than `rank`."""
+        if len(self.shape) != rank + 1 or self.shape[0] != 1:
+            return self
+        return replace(
+            self,
+            shape=self.shape[1:],
+            fetch=lambda box: [(corner[1:], values[0]) for corner, values in self.fetch((slice(0, 1), *box))],
+        )
+
+    def chunks(self) -> Iterator[np.ndarray]:
+        """Runs of the first axis, each of bounded size."""
+        if not self.shape:
+            yield self.read()
+            return
+        rows = max(1, _CHUNK_ITEMS // max(1, math.prod(self.shape[1:])))
+        yield from (self[start : start + rows].read() for start in range(0, self.shape[0], rows))
+
+
+def sliceable(file: AnyPath, shape: Sequence[int], dtype: Any, read: Callable[[Box], np.ndarray]) -> Tensor:
+    return Tensor(file, tuple(shape), np.dtype(dtype), lambda box: [((0,) * len(box), np.asarray(read(box)))])
+
+
+def joined(parts: Sequence[Tensor], axis: int) -> Tensor:
+    first, edges = parts[0], [0, *accumulate(part.shape[axis] for part in parts)]
+
+    def changed(values: tuple[Any, ...], value: Any) -> tuple[Any, ...]:
+        return (*values[:axis], value, *values[axis + 1 :])
+
+    def fetch(box: Box) -> list[Piece]:
+        pieces = []
+        for part, edge in zip(parts, edges, strict=False):
+            start, stop = max(box[axis].start, edge), min(box[axis].stop, edge + part.shape[axis])
+            for corner, values in part.fetch(changed(box, slice(start - edge, stop - edge))) if start < stop else ():
+                pieces.append((changed(corner, corner[axis] + start - box[axis].start), values))
+        return pieces
+
+    return Tensor(first.file, changed(first.shape, edges[-1]), np.result_type(*(part.dtype for part in parts)), fetch)
+
+
+def rounded(array: np.ndarray, dtype: str, name: str) -> np.ndarray:
+    try:
+        with np.errstate(over="raise"):
+            return array.astype(dtype, copy=False)
+    except FloatingPointError:
+        raise InputError(f"{name} has values too large for {dtype}. Use bfloat16.") from None
+
+
+def same_values(first: Tensor, second: Tensor) -> bool:
+    """One row is compared first, since tensors that differ mostly do so at once."""
+    return all(
+        all(map(np.array_equal, first[rows].chunks(), second[rows].chunks())) for rows in (slice(1), slice(None))
+    )
+
+
+def file_bytes(file: AnyPath, start: int, stop: int) -> np.ndarray:
+    """A local file is mapped, not copied, and its pages leave our memory with the array."""
+    if not isinstance(file, Path):
+        return np.frombuffer(file.read_range(start, stop), np.uint8)
+    try:
+        with file.open("rb") as opened:
+            content = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
+        return np.frombuffer(content, np.uint8, stop - start, start)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{file} changed or became unreadable while loading: {error}.") from None
 
 
 def mapped_tensor(
-    file: Path, offset: int, shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...] | None = None
+    file: AnyPath, offset: int, shape: Sequence[int], dtype: Any, strides: Sequence[int] | None = None
 ) -> Tensor:
-    """Reading maps the file, without a copy; the pages leave our memory with the array."""
+    """Raw values at an offset, by default in row-major order."""
+    item = np.dtype(dtype).itemsize
+    steps = tuple(strides or (item * math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
 
-    def read() -> np.ndarray:
-        if not math.prod(shape):
-            return np.empty(shape, dtype)
-        try:
-            with file.open("rb") as opened:
-                content = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
-            return np.ndarray(shape, dtype, content, offset, strides)
-        except (OSError, TypeError, ValueError) as error:
-            raise InputError(f"{file} changed or became unreadable while loading: {error}.") from None
+    def read(box: Box) -> np.ndarray:
+        start = offset + sum(part.start * step for part, step in zip(box, steps, strict=True))
+        stop = offset + item + sum((part.stop - 1) * step for part, step in zip(box, steps, strict=True))
+        return np.ndarray([part.stop - part.start for part in box], dtype, file_bytes(file, start, stop), 0, steps)
 
-    return Tensor(file, shape, dtype, read)
+    return sliceable(file, shape, dtype, read)

@@ -1,11 +1,13 @@
 """Reads a tokenizer's files."""
 
-from pathlib import Path
+import io
+import json
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from launcher.checkpoints.folders import Folder
+from launcher.checkpoints.remote import AnyPath
 from launcher.config.files import MOST_CONFIG_BYTES, read_mapping
 from launcher.errors import InputError, LaunchError, brief
 
@@ -21,10 +23,7 @@ def tokenizer_in(folder: Folder) -> Tokenizer | None:
 def read_tokenizer(folder: Folder, name: str) -> Tokenizer:
     path = folder.file(name)
     try:
-        if name in _MERGES_OF:
-            tokenizer = _from_vocabulary(folder, path)
-        else:
-            tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig"))
+        tokenizer = _from_vocabulary(folder, path) if name in _MERGES_OF else Tokenizer.from_str(_text(path))
     except LaunchError:
         raise
     except Exception as error:  # tokenizers raises the bare class
@@ -43,12 +42,14 @@ def count_real_tokens(tokenizer: Tokenizer) -> int:
     return count
 
 
-def _from_vocabulary(folder: Folder, vocabulary: Path) -> Tokenizer:
+def _from_vocabulary(folder: Folder, vocabulary: AnyPath) -> Tokenizer:
     def optional(name: str) -> dict[str, Any]:
         return read_mapping(folder.file(name), MOST_CONFIG_BYTES) if folder.first_of(name) else {}
 
     settings = optional("tokenizer_config.json")
-    tokenizer = Tokenizer(models.BPE.from_file(str(vocabulary), str(folder.file(_MERGES_OF[vocabulary.name]))))
+    lines = _text(folder.file(_MERGES_OF[vocabulary.name])).split("\n")
+    merges = [line.partition(" ")[::2] for line in lines if line and not line.startswith("#version")]
+    tokenizer = Tokenizer(models.BPE(json.loads(_text(vocabulary)), merges))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")))
     tokenizer.decoder = decoders.ByteLevel()
     added = {index: AddedToken(token) for token, index in optional("added_tokens.json").items()}
@@ -61,3 +62,8 @@ def _from_vocabulary(folder: Folder, vocabulary: Path) -> Tokenizer:
         if tokenizer.token_to_id(token.content) != index:
             raise ValueError(f"the added token {brief(token.content)} cannot have the id {index}")
     return tokenizer
+
+
+def _text(path: AnyPath) -> str:
+    with io.TextIOWrapper(path.open("rb"), "utf-8-sig") as file:
+        return file.read()

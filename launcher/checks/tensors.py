@@ -11,16 +11,18 @@ from launcher.spec import ModelSpec
 _WEIGHT_TYPES = ("float32", "bfloat16", "float16")
 
 
-def match_tensors(source: Source) -> tuple[ModelSpec, dict[str, Tensor]]:
+def match_tensors(source: Source, spec: ModelSpec) -> tuple[ModelSpec, dict[str, Tensor]]:
     """Exactly the model's tensors, and its description with what only they can tell."""
-    spec = source.config.spec
-    found = canonical_tensors(source.checkpoint.read_headers(), spec.family)
+    found = canonical_tensors(source.checkpoint.tensors, spec)
+    spec = replace(spec, embedding_bias="embedding.shift" in found)
     if "head.weight" in found:
         # A stored head is what the model was trained with. Loading drops it if it repeats the embedding.
         if spec.tied_head:
             found.setdefault("embedding.weight", found["head.weight"])
         spec = replace(spec, tied_head=False)
-    if "embedding.weight" in found:  # fine-tunes add tokens and keep the old config
+    if (
+        "embedding.weight" in found and found["embedding.weight"][1].shape
+    ):  # fine-tunes add tokens and keep the old config
         spec = replace(spec, vocab_size=found["embedding.weight"][1].shape[-1] or spec.vocab_size)
 
     def mismatch(problem: str) -> InputError:
@@ -38,7 +40,7 @@ def match_tensors(source: Source) -> tuple[ModelSpec, dict[str, Tensor]]:
                 f"{stored_name} gives {name} the shape {list(tensor.shape)}, where the config needs "
                 f"{list(expected[name].shape)} ({' by '.join(expected[name].axes)})"
             )
-        if tensor.dtype.name not in _WEIGHT_TYPES:
+        if tensor.dtype.name not in _WEIGHT_TYPES or not tensor.dtype.isnative:
             raise InputError(
                 f"{stored_name} in {tensor.file} is not {', '.join(_WEIGHT_TYPES[:-1])} or {_WEIGHT_TYPES[-1]}. "
                 "Save the model unquantised, in one of those types."

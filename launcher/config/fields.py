@@ -2,28 +2,17 @@
 
 import contextlib
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NoReturn, TypeVar
 
 from launcher.errors import InputError, brief, suggest
 from launcher.spec import ModelSpec
 
 T = TypeVar("T")
+Dialect = Literal["launch", "huggingface", "gpt-neo", "mesh-transformer-jax", "openai"]
 MOST_LAYERS = 4096
 _LARGEST_SIZE = 2**24
-
-
-@dataclass(frozen=True)
-class Config:
-    path: Path
-    spec: ModelSpec
-    end_tokens: tuple[int, ...] | None = None  # None if the config does not say
-    checkpoint: str | None = None  # a path, relative to the config's folder, or a hub id
-    revision: str | None = None
-    tokenizer: str | None = None
-    exact_dtype: str | None = None  # a 16-bit type known to hold every weight of `checkpoint`
 
 
 @dataclass(frozen=True)
@@ -71,10 +60,29 @@ class Fields:
         listed = [] if value is None else value if isinstance(value, list) else [value]
         return tuple(Fields({key: item}).integer(key, least=0) for item in listed)
 
-    def windows(self, key: str, kinds: Any, window: int) -> tuple[int | None, ...]:
-        if not (isinstance(kinds, list) and kinds and all(kind in ("global", "local") for kind in kinds)):
-            self.refuse(key, "a list of the layer kinds global and local")
-        return tuple(window if kind == "local" else None for kind in kinds)
+    def windows(self, key: str, kinds: Any, window: int, none: bool = False) -> tuple[int | None, ...]:
+        """`none` admits gpt-neo's layers without attention."""
+        sizes = {"global": None, "local": window, **({"none": 0} if none else {})}
+        if not (isinstance(kinds, list) and kinds and all(isinstance(kind, str) and kind in sizes for kind in kinds)):
+            self.refuse(key, f"a list of the layer kinds {' and '.join(sizes)}")
+        return tuple(sizes[kind] for kind in kinds)
+
+    def repeated_windows(
+        self, key: str, window: int, default: Any = None, none: bool = False
+    ) -> tuple[int | None, ...]:
+        groups, windows = self._get(key, default), tuple[int | None, ...]()
+        for group in groups if isinstance(groups, list) else [None]:
+            match group:
+                case [list(kinds), count] if 0 <= len(kinds) * _as_number(count) <= MOST_LAYERS - len(windows):
+                    windows += self.windows(key, kinds, window, none) * int(_as_number(count))
+                case _:
+                    self.refuse(key, 'pairs of kinds and repeats, such as [[["global", "local"], 6]]')
+        return windows
+
+    def refuse_any(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            if self.values.get(key):
+                self.refuse(key, "off: launch does not compute that variant")
 
     def refuse(self, key: str, rule: str) -> NoReturn:
         raise InputError(f"{key} is {brief(self.values.get(key))}, but it must be {rule}.")
@@ -84,6 +92,22 @@ class Fields:
         if value is None and default is None:
             raise InputError(f"the key {key} is missing. Add it.")
         return default if value is None else value
+
+
+@dataclass(frozen=True)
+class Config:
+    path: Any  # a Path, or a remote file that acts as one
+    spec: ModelSpec
+    dialect: Dialect
+    fields: Fields = field(compare=False)
+    end_tokens: tuple[int, ...] | None = None  # None if the config does not say
+    checkpoint: str | None = None  # a path, relative to the config's folder, a URL or a hub id
+    revision: str | None = None
+    tokenizer: str | None = None
+    implies_gpt2_tokens: bool = False  # for when no tokenizer lies with the weights
+    stored_bytes: int = 4  # of a weight, for planning without the checkpoint
+    exact_bytes: int = 4  # known to be enough for each weight of `checkpoint`
+    batch: int = 1  # what the original tool predicts at once
 
 
 def _as_number(value: object) -> float:

@@ -7,34 +7,48 @@ from typing import Any
 import yaml
 
 from launcher.config.fields import Config, Fields
+from launcher.config.gpt_neo import is_gpt_neo, read_gpt_neo
 from launcher.config.huggingface import is_huggingface, read_huggingface
+from launcher.config.mesh_transformer_jax import is_mesh_transformer_jax, read_mesh_transformer_jax
 from launcher.config.native import read_native
+from launcher.config.openai import is_openai, read_openai
 from launcher.errors import InputError, brief
 
 BUNDLED = Path(__file__).with_name("bundled")
 MOST_CONFIG_BYTES = 1 << 20
+_DIALECTS = (
+    (is_huggingface, read_huggingface),
+    (is_gpt_neo, read_gpt_neo),
+    (is_mesh_transformer_jax, read_mesh_transformer_jax),
+    (is_openai, read_openai),
+)
+
+
+class UnknownDialect(InputError):
+    """Some other program's config."""
 
 
 def bundled_configs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(BUNDLED.glob("*.yaml"))}
 
 
-def read_config(path: Path) -> Config:
+def read_config(path: Any) -> Config:
     fields = Fields(read_mapping(path, MOST_CONFIG_BYTES))
     try:
-        if "family" not in fields.values and is_huggingface(fields):
-            return read_huggingface(path, fields)
+        for recognises, read in () if "family" in fields.values else _DIALECTS:
+            if recognises(fields):
+                return read(path, fields)
         if "family" in fields.values or path.suffix.lower() != ".json":
             return read_native(path, fields)
-        raise InputError(
-            "this is neither a Hugging Face config (it has no model_type) nor one of ours (it has no family). "
-            "Describe the model in YAML, as docs/configs.md shows."
+        raise UnknownDialect(
+            "this is not a config of Hugging Face (model_type), gpt-neo or OpenAI (n_vocab and n_embd), "
+            "mesh-transformer-jax (d_model) or launch (family). Describe the model as docs/configs.md shows."
         )
     except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+        raise type(error)(f"{path}: {error}") from None
 
 
-def read_mapping(path: Path, most_bytes: int) -> dict[str, Any]:
+def read_mapping(path: Any, most_bytes: int) -> dict[str, Any]:
     """A JSON or YAML file that holds one mapping."""
     try:
         with path.open("rb") as file:

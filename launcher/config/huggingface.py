@@ -22,6 +22,7 @@ _SIZES: dict[Family, dict[str, int]] = {
     "gpt-j": {"n_layer": 28, "n_head": 16, "n_embd": 4096, "n_positions": 2048},
     "gpt-neo": {"num_layers": 24, "num_heads": 16, "hidden_size": 2048, "max_position_embeddings": 2048},
 }
+_CLASSES: dict[Family, str] = {"gpt2": "GPT2LMHeadModel", "gpt-neo": "GPTNeoForCausalLM", "gpt-j": "GPTJForCausalLM"}
 _COMMON_NAMES = ("num_hidden_layers", "num_attention_heads", "hidden_size", "max_position_embeddings")
 _UNSUPPORTED = ("scale_attn_by_inverse_layer_idx", "add_cross_attention", "pruned_heads", "quantization_config")
 
@@ -32,9 +33,7 @@ def is_huggingface(fields: Fields) -> bool:
 
 def read_huggingface(path: Path, fields: Fields) -> Config:
     family = fields.choice("model_type", _FAMILIES, "gpt2")
-    for key in _UNSUPPORTED:
-        if fields.values.get(key):
-            fields.refuse(key, "off: launch does not compute that variant")
+    fields.refuse_any(_UNSUPPORTED)
     layers, heads, width, context = (
         fields.integer(common if common in fields.values else key, default, most=most)
         for (key, default), common, most in zip(
@@ -57,7 +56,37 @@ def read_huggingface(path: Path, fields: Fields) -> Config:
         scaled_attention=fields.flag("scale_attn_weights", True) if family == "gpt2" else not is_neo,
         tied_head=fields.flag("tie_word_embeddings", family != "gpt-j"),
     )
-    return Config(path, spec, end_tokens=fields.token_ids("eos_token_id"))
+    is_narrow = (fields.values.get("dtype") or fields.values.get("torch_dtype")) in ("bfloat16", "float16")
+    return Config(
+        path, spec, "huggingface", fields, fields.token_ids("eos_token_id"), stored_bytes=2 if is_narrow else 4
+    )
+
+
+def huggingface_values(spec: ModelSpec, end_tokens: tuple[int, ...], dtype: str) -> dict[str, Any]:
+    kinds = ["local" if window else "global" for window in spec.windows]
+    own: dict[Family, dict[str, Any]] = {
+        "gpt2": {"n_inner": spec.mlp_width, "scale_attn_weights": spec.scaled_attention},
+        "gpt-j": {"n_inner": spec.mlp_width, "rotary_dim": spec.rotary_dims},
+        "gpt-neo": {
+            "intermediate_size": spec.mlp_width,
+            "attention_types": [[kinds, 1]],
+            "attention_layers": kinds,
+            "window_size": next(filter(None, spec.windows), 256),
+        },
+    }
+    return {
+        "model_type": next(name for name, family in _FAMILIES.items() if family == spec.family),
+        "architectures": [_CLASSES[spec.family]],
+        **dict(zip(_SIZES[spec.family], (spec.layers, spec.heads, spec.width, spec.context), strict=True)),
+        **own[spec.family],
+        "vocab_size": spec.vocab_size,
+        "activation_function": next(name for name, kind in _ACTIVATIONS.items() if kind == spec.activation),
+        "layer_norm_epsilon": spec.norm_epsilon,
+        "tie_word_embeddings": spec.tied_head,
+        "bos_token_id": next(iter(end_tokens), None),
+        "eos_token_id": list(end_tokens) if len(end_tokens) > 1 else next(iter(end_tokens), None),
+        "dtype": dtype,
+    }
 
 
 def _rotary_dims(fields: Fields, head_dim: int) -> int:
@@ -68,12 +97,4 @@ def _neo_windows(fields: Fields) -> tuple[int | None, ...]:
     window = fields.integer("window_size", 256)
     if fields.values.get("attention_layers"):
         return fields.windows("attention_layers", fields.values["attention_layers"], window)
-    groups: Any = fields.values.get("attention_types") or [[["global", "local"], 12]]
-    windows: tuple[int | None, ...] = ()
-    for group in groups if isinstance(groups, list) else [None]:
-        match group:
-            case [list(kinds), int(repeats)] if len(windows) + len(kinds) * repeats <= MOST_LAYERS:
-                windows += fields.windows("attention_types", kinds, window) * repeats
-            case _:
-                fields.refuse("attention_types", 'pairs of kinds and repeats, such as [[["global", "local"], 6]]')
-    return windows
+    return fields.repeated_windows("attention_types", window, [[["global", "local"], 12]])

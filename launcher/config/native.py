@@ -46,11 +46,11 @@ def read_native(path: Path, fields: Fields) -> Config:
     return Config(
         path,
         spec,
+        "launch",
+        fields,
         end_tokens=fields.token_ids("end_token"),
         checkpoint=fields.text("checkpoint"),
         revision=fields.text("revision"),
         tokenizer=fields.text("tokenizer"),
-        exact_dtype=fields.choice(
-            "exact_dtype", {"float32": None, "bfloat16": "bfloat16", "float16": "float16"}, "float32"
-        ),
+        exact_bytes=fields.choice("exact_dtype", {"float32": 4, "bfloat16": 2, "float16": 2}, "float32"),
     )

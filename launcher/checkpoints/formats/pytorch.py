@@ -5,29 +5,19 @@ import pickletools
 import struct
 import zipfile
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO, Any
 
 import ml_dtypes
 import numpy as np
 
+from launcher.checkpoints.formats.damage import require, require_counts
+from launcher.checkpoints.formats.zips import member_extent
+from launcher.checkpoints.remote import AnyPath, size_of
 from launcher.checkpoints.tensor import Tensor, mapped_tensor
 from launcher.errors import InputError, brief
 
 _MOST_PICKLE_BYTES = 16 << 20  # GPT-J-6B's is under 100 kB
 _NOT_A_STATE_DICT = "holds more than a model's tensors. Save the model's state_dict() alone."
-# What following a wrong offset, count or opcode can raise.
-_DAMAGE = (
-    OSError,
-    OverflowError,
-    ValueError,
-    LookupError,
-    TypeError,
-    AttributeError,
-    RuntimeError,
-    struct.error,
-    zipfile.error,
-)
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _STORAGES = {
     f"torch {name}Storage": np.dtype(kind)
@@ -43,6 +33,10 @@ _STORAGES = {
         "Bool": np.bool_,
     }.items()
 }
+
+
+class _Refused(Exception):
+    """A whole file that we will not load."""
 
 
 @dataclass(frozen=True)
@@ -76,46 +70,38 @@ def recognises(start: bytes) -> bool:
     return start.startswith(b"PK\x03\x04") or (start.startswith(b"\x80") and _LEGACY_MAGIC in start[:32])
 
 
-def read_headers(file: Path) -> dict[str, Tensor]:
+def read_headers(file: AnyPath) -> dict[str, Tensor]:
     try:
         with file.open("rb") as opened:
-            state, extents = _read_zip(opened) if opened.read(2) == b"PK" else _read_legacy(opened)
-        size = file.stat().st_size
-        if any(start + length > size for start, length in extents.values()):
-            raise ValueError("it ends before its tensors do")
+            state, extents = _read_zip(file, opened) if opened.read(2) == b"PK" else _read_legacy(opened)
+        size = size_of(file)
+        require(all(start + length <= size for start, length in extents.values()), "it ends before its tensors do")
         return {name: _tensor(file, view, *extents[view.storage.key]) for name, view in _views(state).items()}
-    except InputError as error:
-        raise InputError(f"{file} {error}") from None
-    except _DAMAGE as error:
-        raise InputError(f"{file} is cut short or damaged ({error}). Copy or download it again.") from None
+    except _Refused as reason:
+        raise InputError(f"{file} {reason}") from None
 
 
 def _views(state: dict[Any, Any]) -> dict[str, _View]:
     if not all(isinstance(name, str) and isinstance(view, _View) for name, view in state.items()):
-        raise InputError(_NOT_A_STATE_DICT)
+        raise _Refused(_NOT_A_STATE_DICT)
     return state
 
 
-def _tensor(file: Path, view: _View, start: int, length: int) -> Tensor:
+def _tensor(file: AnyPath, view: _View, start: int, length: int) -> Tensor:
     dtype = view.storage.dtype
-    if not all(type(number) is int and 0 <= number < 2**48 for number in (view.offset, *view.shape, *view.strides)):
-        raise ValueError("a tensor's size is not a count")
+    require_counts(view.offset, *view.shape, *view.strides)
     last = view.offset + sum((size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True))
-    if all(view.shape) and (last + 1) * dtype.itemsize > length:
-        raise ValueError("a tensor reaches outside its storage")
+    require(not all(view.shape) or (last + 1) * dtype.itemsize <= length, "a tensor reaches outside its storage")
     strides = tuple(stride * dtype.itemsize for stride in view.strides)
     return mapped_tensor(file, start + view.offset * dtype.itemsize, tuple(view.shape), dtype, strides)
 
 
-def _read_zip(opened: IO[bytes]) -> tuple[Any, dict[str, tuple[int, int]]]:
+def _read_zip(file: AnyPath, opened: IO[bytes]) -> tuple[Any, dict[str, tuple[int, int]]]:
     """The state dict, and each storage's offset and length in the file."""
-    members = {}
-    for member in zipfile.ZipFile(opened).infolist():
-        if member.compress_type != zipfile.ZIP_STORED:
-            raise InputError("is a compressed archive, which torch.save does not write. Unpack it first.")
-        opened.seek(member.header_offset + 26)
-        name_and_extra = sum(struct.unpack("<HH", opened.read(4)))
-        members[member.filename.partition("/")[2]] = (opened.tell() + name_and_extra, member.file_size)
+    listed = zipfile.ZipFile(opened).infolist()
+    members = {member.filename.partition("/")[2]: member_extent(file, opened, member) for member in listed}
+    if "data.pkl" not in members:
+        raise _Refused("is an archive, not the weights themselves. Unpack it first.")
     start, length = members["data.pkl"]
     opened.seek(start)
     state = _interpret(io.BytesIO(opened.read(min(length, _MOST_PICKLE_BYTES))))
@@ -138,13 +124,13 @@ def _read_legacy(opened: IO[bytes]) -> tuple[Any, dict[str, tuple[int, int]]]:
 def _text(key: object) -> str:
     """Only text is hashed: hashing a nest of tuples can take for ever."""
     if not isinstance(key, str):
-        raise InputError(_NOT_A_STATE_DICT)
+        raise _Refused(_NOT_A_STATE_DICT)
     return key
 
 
 def _allowed(name: str) -> Any:
     if name not in _BUILDERS and name not in _STORAGES:
-        raise InputError(
+        raise _Refused(
             f"names {brief(name.replace(' ', '.'))}, which is code and not a tensor, so it will not be loaded. "
             "If you trust the file, load it with torch and save its state_dict() alone."
         )
@@ -193,9 +179,8 @@ def _interpret(pickled: IO[bytes]) -> Any:
                 stack.pop()
             case "BINPERSID":
                 _, dtype, key, *_ = stack.pop()
-                if not isinstance(dtype, np.dtype):
-                    raise ValueError("a storage has no type")
+                require(isinstance(dtype, np.dtype), "a storage has no type")
                 stack.append(_Storage(_text(key), dtype))
             case _:
-                raise InputError(_NOT_A_STATE_DICT)
+                raise _Refused(_NOT_A_STATE_DICT)
     return stack.pop()

@@ -1,0 +1,38 @@
+"""One message for a file that does not hold what its own headers promise."""
+
+import contextlib
+import struct
+import zipfile
+from collections.abc import Iterator
+
+from launcher.errors import InputError, LaunchError
+
+# What following a wrong offset, count or code can raise.
+_SYMPTOMS = (
+    *(OSError, EOFError, OverflowError, ValueError, LookupError, TypeError, AttributeError, RuntimeError),
+    *(SyntaxError, struct.error, zipfile.error),
+)
+
+
+@contextlib.contextmanager
+def damage_explained(file: object) -> Iterator[None]:
+    try:
+        yield
+    except LaunchError:
+        raise
+    except FileNotFoundError as error:
+        raise InputError(f"{error.filename or file} is missing. Copy or download the checkpoint again.") from None
+    except PermissionError as error:
+        raise InputError(f"cannot read {error.filename or file}: {error.strerror}.") from None
+    except _SYMPTOMS as error:
+        cause = str(error).partition("\n")[0][:200] or type(error).__name__
+        raise InputError(f"{file} is cut short or damaged ({cause}). Copy or download it again.") from error
+
+
+def require(holds: object, otherwise: str) -> None:
+    if not holds:
+        raise ValueError(otherwise)
+
+
+def require_counts(*numbers: object) -> None:
+    require(all(type(number) is int and 0 <= number < 2**48 for number in numbers), "a size is not a count")

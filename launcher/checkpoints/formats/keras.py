@@ -1,0 +1,43 @@
+"""Keras's HDF5 files, as transformers wrote them."""
+
+import re
+from typing import Any
+
+from launcher.checkpoints.formats.damage import require
+from launcher.checkpoints.remote import AnyPath, size_of
+from launcher.checkpoints.tensor import Box, Tensor, mapped_tensor, sliceable
+
+# What comes before this varies with the version of TensorFlow.
+_TAIL = re.compile(r"(?:^|/)((?:h_\._\d+/.+|wte|wpe|ln_f|lm_head|multiple_choice_head/.+)/\w+):0$")
+
+
+def recognises(start: bytes) -> bool:
+    return start.startswith(b"\x89HDF")
+
+
+def read_headers(file: AnyPath) -> dict[str, Tensor]:
+    import h5py
+
+    tensors = {}
+
+    def visit(path: str, dataset: Any) -> None:
+        if not isinstance(dataset, h5py.Dataset):
+            return
+        require(not (dataset.external or dataset.is_virtual), f"{path} lies in another file")
+        require(dataset.id.get_storage_size() or not dataset.size, f"{path} was never written")
+        tail = _TAIL.search(path)
+        name = tail[1].replace("_._", ".").replace("/", ".") if tail else path
+        require(name not in tensors, f"it has {name} twice")
+        if (offset := dataset.id.get_offset()) is None:  # chunked, and perhaps compressed
+            tensors[name] = sliceable(file, dataset.shape, dataset.dtype, lambda box: read_chunked(path, box))
+        else:
+            require(offset + dataset.nbytes <= size_of(file), "it ends before its tensors do")
+            tensors[name] = mapped_tensor(file, offset, dataset.shape, dataset.dtype)
+
+    def read_chunked(path: str, box: Box) -> Any:
+        with file.open("rb") as opened, h5py.File(opened, "r") as store:
+            return store[path][box]
+
+    with file.open("rb") as opened, h5py.File(opened, "r") as store:
+        store.visititems(visit)  # it follows no link out of the file
+    return tensors

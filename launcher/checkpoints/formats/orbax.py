@@ -1,0 +1,68 @@
+"""Orbax checkpoints of any version, read with TensorStore alone. `_sharding` only records the writer's mesh."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from launcher.checkpoints.formats import flax
+from launcher.checkpoints.formats.damage import damage_explained, require
+from launcher.checkpoints.remote import AnyPath
+from launcher.checkpoints.tensor import Box, Tensor, sliceable
+
+MARKERS = ("_METADATA", "manifest.ocdbt", "_sharding")
+UNFINISHED = ".orbax-checkpoint-tmp"
+_DRIVERS = {".zarray": "zarr", "zarr.json": "zarr3"}
+
+
+def read_headers(folder: AnyPath) -> dict[str, Tensor]:
+    import tensorstore
+
+    base = {"driver": "file", "path": f"{folder.resolve()}/"} if isinstance(folder, Path) else f"{folder}/"
+    context = tensorstore.Context()  # shared, so that the store's tree is read once
+    is_ocdbt = (folder / "manifest.ocdbt").is_file()
+    store = tensorstore.KvStore.open({"driver": "ocdbt", "base": base} if is_ocdbt else base, context=context).result()
+    listed = [key.decode() for key in store.list().result()] if is_ocdbt else _files_under(folder)
+    keys = [key.partition("/") for key in listed]
+    chunk_counts = Counter(name for name, _, rest in keys if rest and rest not in _DRIVERS)
+    # Older versions kept replicated arrays in this file, and a placeholder for each of the others.
+    leaves = flax.read_leaves(folder / "checkpoint") if (folder / "checkpoint").is_file() else {}
+    leaves |= {name: (name, _DRIVERS[rest]) for name, _, rest in keys if rest in _DRIVERS}
+    keeps_zeros = _keeps_chunks_of_zeros(folder)
+
+    def tensor(name: str, driver: str) -> Tensor:
+        array = tensorstore.open(
+            {"driver": driver, "kvstore": (store / f"{name}/").spec()}, context=context, read=True
+        ).result()
+        # A missing chunk would read as zeros, with no error.
+        grid = zip(array.shape, array.chunk_layout.write_chunk.shape or (), strict=True)
+        is_whole = chunk_counts[name] >= math.prod(-(-size // (chunk or 1)) for size, chunk in grid)
+        require(is_whole or not (keeps_zeros or array.fill_value is None), f"{name} lacks some of its chunks")
+
+        def read(box: Box) -> Any:
+            with damage_explained(folder):
+                return array[box].read().result()
+
+        return sliceable(folder, array.shape, array.dtype.numpy_dtype, read)
+
+    parameters = flax.parameters_of({name.removesuffix(".value"): leaf for name, leaf in leaves.items()})
+    opened = {name: tensor(*leaf) if isinstance(leaf, tuple) else leaf for name, leaf in parameters.items()}
+    return {name: leaf for name, leaf in opened.items() if isinstance(leaf, Tensor)}
+
+
+def _files_under(folder: AnyPath, depth: int = 6) -> Iterator[str]:
+    """TensorStore cannot list a web server's folders."""
+    for child in folder.iterdir():
+        if not child.is_dir():
+            yield child.name
+        elif depth:
+            yield from (f"{child.name}/{name}" for name in _files_under(child, depth - 1))
+
+
+def _keeps_chunks_of_zeros(folder: AnyPath) -> bool:
+    if not (folder / "_METADATA").is_file():
+        return False
+    with (folder / "_METADATA").open("rb") as opened:
+        return bool(json.load(opened).get("store_array_data_equal_to_fill_value"))

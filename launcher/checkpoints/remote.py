@@ -1,0 +1,159 @@
+"""gs://, s3:// and https:// files, behind the few methods of `Path` that the readers use."""
+
+import io
+import posixpath
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from launcher.errors import InputError, LaunchError, brief
+
+T = TypeVar("T")
+_EXTRAS = {"gs": "gcs", "s3": "s3", "https": "http", "http": "http"}
+_PAUSES = (0.2, 1.0, 3.0)  # seconds before each further try
+_FILE_ENDINGS = (".json", ".yaml", ".safetensors", ".bin", ".h5", ".msgpack", ".index", ".pt", ".pth")
+
+
+@dataclass(frozen=True)
+class RemotePath:
+    url: str
+    fs: Any = field(compare=False, repr=False)
+    listed_as_folder: bool | None = field(default=None, compare=False)
+
+    @classmethod
+    def parse(cls, url: str) -> "RemotePath":
+        scheme = url.partition("://")[0]
+        if scheme not in _EXTRAS:
+            raise InputError(f"{brief(url, 300)} is not an address that launch reads. Use gs://, s3:// or https://.")
+        import fsspec
+
+        try:
+            return cls(url.rstrip("/"), fsspec.filesystem(scheme))
+        except ImportError:
+            raise InputError(
+                f'{scheme}:// needs an extra. In the clone, run: pip install ".[{_EXTRAS[scheme]}]"'
+            ) from None
+
+    def __str__(self) -> str:
+        return self.url
+
+    def __truediv__(self, name: str) -> "RemotePath":
+        return RemotePath(f"{self.url}/{name}", self.fs)
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.url)
+
+    @property
+    def suffix(self) -> str:
+        return posixpath.splitext(self.url)[1]
+
+    @property
+    def parent(self) -> "RemotePath":
+        return RemotePath(posixpath.dirname(self.url), self.fs, True) if self.url.count("/") > 2 else self
+
+    def absolute(self) -> "RemotePath":
+        return self
+
+    @cached_property
+    def size(self) -> int | None:
+        """None if there is no such file."""
+        try:
+            info = self._tried(lambda: self.fs.info(self.url))
+        except FileNotFoundError:
+            return None
+        return None if info["type"] == "directory" else info["size"]
+
+    def is_file(self) -> bool:
+        return not self.listed_as_folder and self.size is not None
+
+    def is_dir(self) -> bool:
+        if self.listed_as_folder is not None:
+            return self.listed_as_folder
+        if self.url.startswith("http"):  # the web has no folders, and listing a file would download it
+            return not self.url.endswith(_FILE_ENDINGS)
+        return bool(self._tried(lambda: self.fs.isdir(self.url)))
+
+    def iterdir(self) -> Iterator["RemotePath"]:
+        """Nothing, where a web server gives no listing."""
+        try:
+            entries = self._tried(lambda: self.fs.ls(f"{self.url}/", detail=True))
+        except FileNotFoundError:
+            return
+        for entry in entries:
+            if not entry["name"].rstrip("/").endswith(self.url.partition("://")[2]):
+                child = f"{self.url}/{posixpath.basename(entry['name'].rstrip('/'))}"
+                yield RemotePath(child, self.fs, entry["type"] == "directory")
+
+    def open(self, mode: str = "rb") -> io.BufferedReader:
+        return io.BufferedReader(_RangeReader(self), 1 << 14)
+
+    def read_range(self, start: int, stop: int) -> bytes:
+        if start >= stop:
+            return b""
+        content: bytes = self._tried(lambda: self.fs.cat_file(self.url, start=start, end=stop))
+        if len(content) != stop - start:
+            raise InputError(f"the server of {self} does not give parts of files. Download the checkpoint first.")
+        return content
+
+    def _tried(self, request: Callable[[], T]) -> T:
+        for pause in (*_PAUSES, None):
+            try:
+                return request()
+            except Exception as raised:  # each file system has errors of its own
+                # fsspec reports every failure of a web request as a missing file, with the real one as its cause.
+                error = raised.__cause__ if isinstance(raised, FileNotFoundError) and raised.__cause__ else raised
+                status = getattr(error, "status", None) or getattr(error, "code", None)
+                is_web = self.url.startswith("http")
+                if isinstance(raised, FileNotFoundError) and (not is_web or error is raised or status in (403, 404)):
+                    raise
+                if isinstance(error, PermissionError) or status in (401, 403) or "Credentials" in type(error).__name__:
+                    raise InputError(
+                        f"no access to {self}: {error}. Log in, or for a public bucket set FSSPEC_GS_TOKEN=anon or "
+                        "FSSPEC_S3_ANON=true."
+                    ) from raised
+                if pause is None:
+                    raise LaunchError(
+                        f"cannot fetch {self}: {error}. Check the network, or download it first."
+                    ) from raised
+                time.sleep(pause)
+        raise AssertionError
+
+
+class _RangeReader(io.RawIOBase):
+    def __init__(self, path: RemotePath) -> None:
+        if path.size is None:
+            raise FileNotFoundError(2, "No such file", path.url)
+        self._path, self._size, self._position = path, path.size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._size)[whence]
+        if position < 0:
+            raise OSError("seek before the start")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        content = self._path.read_range(self._position, min(self._size, self._position + len(buffer)))
+        memoryview(buffer).cast("B")[: len(content)] = content
+        self._position += len(content)
+        return len(content)
+
+    def readall(self) -> bytes:
+        return self.read(max(0, self._size - self._position)) or b""
+
+
+AnyPath = Path | RemotePath
+
+
+def size_of(path: AnyPath) -> int:
+    return path.stat().st_size if isinstance(path, Path) else path.size or 0

@@ -1,0 +1,1 @@
+"""One module for each target of `launch convert`. Each gives `check(export)` and `write(export, path)`."""

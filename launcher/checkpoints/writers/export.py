@@ -1,0 +1,78 @@
+"""A model on its way to another format."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from launcher.checkpoints.tensor import Tensor, rounded, sliceable
+from launcher.config.fields import Config
+from launcher.errors import InputError
+from launcher.spec import ModelSpec
+
+FLOAT_TYPES = ("float32", "bfloat16", "float16")
+
+
+@dataclass(frozen=True)
+class Export:
+    spec: ModelSpec
+    tensors: Mapping[str, Tensor]  # by canonical name
+    config: Config
+    tokenizer: Tokenizer | None
+    end_tokens: tuple[int, ...]
+    name: str  # of the output
+    step: int | None
+    dtype: str | None  # None rounds nothing
+    shards: int | None
+    on_written: Callable[[int], None] = lambda _: None  # with a count of values
+
+    def require(self, target: str, dtypes: tuple[str, ...], lacks: Mapping[str, object]) -> None:
+        """`lacks` maps each thing that the target cannot express to whether this model has it."""
+        spec = self.spec
+        everywhere = {
+            "rezero": spec.rezero,
+            "macaron layers": spec.macaron,
+            "layers without attention": 0 in spec.windows,
+            "an output layer with no norm before it (no_weight_tie)": spec.bare_head,
+            "rotary positions outside GPT-J": spec.rotary_dims and spec.family != "gpt-j",
+        }
+        if needed := [feature for feature, present in {**lacks, **everywhere}.items() if present]:
+            raise InputError(
+                f"{target} cannot express this model: it lacks {'; '.join(needed)}. launch predict runs it as it is."
+            )
+        if self.dtype not in (None, *dtypes):
+            raise InputError(f"--dtype {self.dtype} is not for {target}. Use one of: {', '.join(dtypes)}.")
+
+    def with_shift_folded(self) -> "Export":
+        """Into the embedding, in float32: the sum that the model would have computed."""
+        tensors = dict(self.tensors)
+        if (shift := tensors.pop("embedding.shift", None)) and (values := shift.read().astype(np.float32)).any():
+            table = tensors["embedding.weight"]
+            tensors["embedding.weight"] = sliceable(
+                table.file,
+                table.shape,
+                np.float32,
+                lambda box: table[box].read().astype(np.float32) + values[box[0], None],
+            )
+        return replace(self, tensors=tensors, spec=replace(self.spec, embedding_bias=False))
+
+    def type_of(self, tensor: Tensor) -> np.dtype:
+        return np.dtype(self.dtype or tensor.dtype)
+
+    def chunks(self, name: str, tensor: Tensor, dtype: np.dtype) -> Iterator[np.ndarray]:
+        for chunk in tensor.chunks():
+            yield np.ascontiguousarray(rounded(chunk, dtype.name, name))
+            self.on_written(chunk.size)
+
+    def write_description(self, folder: Path, config: dict[str, Any]) -> None:
+        """The config, and the tokenizer if there is one."""
+        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        if self.tokenizer is not None:
+            (folder / "tokenizer.json").write_text(self.tokenizer.to_str(), "utf-8")
+            end = next(map(self.tokenizer.id_to_token, self.end_tokens), None)
+            settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": end, "eos_token": end}
+            (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")

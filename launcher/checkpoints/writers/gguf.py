@@ -1,0 +1,152 @@
+"""GGUF, for llama.cpp, which runs GPT-2's architecture. A GPT-Neo is written as the GPT-2 that equals it."""
+
+import json
+import logging
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from launcher.checkpoints.tensor import Tensor, joined, sliceable
+from launcher.checkpoints.writers.export import Export
+from launcher.errors import InputError
+
+log = logging.getLogger(__name__)
+
+_TYPES = {"float32": ("F32", "ALL_F32"), "float16": ("F16", "MOSTLY_F16"), "q8_0": ("Q8_0", "MOSTLY_Q8_0")}
+_Q8_BLOCK = 32
+_MODULES = {
+    "attn_norm": "attention_norm",
+    "attn_output": "attention_out",
+    "ffn_norm": "mlp_norm",
+    "ffn_up": "mlp_in",
+    "ffn_down": "mlp_out",
+}
+
+
+def check(export: Export) -> None:
+    spec = export.spec
+    lacks = {
+        "GPT-J's architecture": spec.family == "gpt-j",
+        f"{spec.activation} in GPT-2": "gelu" not in spec.activation,
+    }
+    export.require("llama.cpp", tuple(_TYPES), lacks)
+    if export.dtype == "q8_0" and (spec.width % _Q8_BLOCK or spec.mlp_width % _Q8_BLOCK):
+        raise InputError(
+            f"q8_0 needs widths that divide by {_Q8_BLOCK}, but this model's is {spec.width}. Use float16."
+        )
+    if export.tokenizer is None:
+        log.warning("there is no tokenizer, so llama.cpp will take only token ids. Name one with --tokenizer")
+    elif not _is_like_gpt2(json.loads(export.tokenizer.to_str())):
+        raise InputError(
+            "llama.cpp's GPT-2 needs a byte-level BPE tokenizer that adds no space, and this is another kind."
+        )
+    if spec.activation == "gelu_erf":
+        log.warning("llama.cpp uses the tanh form of GELU, not this model's exact one. That is within its own error")
+    if _context(export) < spec.context:
+        log.warning(
+            "llama.cpp has no local layers, so the context is limited to %d, where that is exact", _context(export)
+        )
+
+
+def write(export: Export, path: Path) -> None:
+    import gguf
+
+    spec, (matrix_type, file_type) = export.spec, _TYPES[export.dtype or "float32"]
+    writer = gguf.GGUFWriter(path, "gpt2")
+    writer.add_file_type(gguf.LlamaFileType[file_type])
+    writer.add_block_count(spec.layers)
+    writer.add_context_length(_context(export))
+    writer.add_embedding_length(spec.width)
+    writer.add_feed_forward_length(spec.mlp_width)
+    writer.add_head_count(spec.heads)
+    writer.add_layer_norm_eps(spec.norm_epsilon)
+    _add_tokenizer(writer, export)
+    tensors = _tensors(export)
+    kinds = {
+        name: gguf.GGMLQuantizationType[matrix_type if len(tensor.shape) == 2 and "position" not in name else "F32"]
+        for name, tensor in tensors.items()
+    }
+    for name, tensor in tensors.items():
+        size = math.prod(gguf.quant_shape_to_byte_shape(tensor.shape, kinds[name]))
+        writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), size, raw_dtype=kinds[name])
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for name, tensor in tensors.items():
+            chunks = export.chunks(name, tensor, np.dtype(np.float16 if kinds[name].name == "F16" else np.float32))
+            writer.write_tensor_data(np.concatenate([gguf.quantize(chunk, kinds[name]) for chunk in chunks]))
+    finally:
+        writer.close()
+
+
+def _context(export: Export) -> int:
+    return min(filter(None, (export.spec.context, *export.spec.windows)))
+
+
+def _tensors(export: Export) -> dict[str, Tensor]:
+    """Matrices are [outputs, inputs]."""
+    spec, own = export.spec, export.tensors
+    found = {
+        "token_embd.weight": own["embedding.weight"],
+        "position_embd.weight": own["positions.weight"][:, : _context(export)],
+    }
+    found |= {f"output_norm.{leaf}": own[f"final_norm.{leaf}"] for leaf in ("weight", "bias")}
+    if not spec.tied_head:
+        found["output.weight"] = own["head.weight"]
+    zeros = sliceable(
+        own["embedding.weight"].file, (spec.width,), np.float32, np.zeros(spec.width, np.float32).__getitem__
+    )
+    for layer in range(spec.layers):
+        for leaf, axis in (("weight", 1), ("bias", 0)):
+            parts = [own.get(f"layers.{layer}.{part}.{leaf}", zeros) for part in ("query", "key", "value")]
+            # llama.cpp always divides scores by the root of the head size.
+            factors = (1 if spec.scaled_attention else math.sqrt(spec.head_dim), 1, 1)
+            found[f"blk.{layer}.attn_qkv.{leaf}"] = joined(list(map(_scaled, parts, factors)), axis)
+            found |= {f"blk.{layer}.{new}.{leaf}": own[f"layers.{layer}.{old}.{leaf}"] for new, old in _MODULES.items()}
+    return {name: tensor.transposed() for name, tensor in found.items()}
+
+
+def _scaled(tensor: Tensor, factor: float) -> Tensor:
+    return sliceable(tensor.file, tensor.shape, np.float32, lambda box: tensor[box].read().astype(np.float32) * factor)
+
+
+def _is_like_gpt2(description: dict[str, Any]) -> bool:
+    splitter = description["pre_tokenizer"] or {}
+    return (
+        description["model"]["type"] == "BPE"
+        and splitter.get("type") == "ByteLevel"
+        and not splitter["add_prefix_space"]
+    )
+
+
+def _add_tokenizer(writer: Any, export: Export) -> None:
+    """It needs a token for every row of the embedding."""
+    from gguf import TokenType
+
+    size = export.spec.vocab_size
+    if export.tokenizer is None:
+        writer.add_tokenizer_model("none")
+        writer.add_vocab_size(size)
+        return
+    description, tokens = json.loads(export.tokenizer.to_str()), list(map(export.tokenizer.id_to_token, range(size)))
+    added = {
+        each["id"]: TokenType.CONTROL if each["special"] else TokenType.USER_DEFINED
+        for each in description["added_tokens"]
+    }
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list([f"[PAD{index}]" if token is None else token for index, token in enumerate(tokens)])
+    writer.add_token_types(
+        [
+            TokenType.UNUSED if token is None else added.get(index, TokenType.NORMAL)
+            for index, token in enumerate(tokens)
+        ]
+    )
+    writer.add_token_merges([" ".join(pair) for pair in description["model"]["merges"]])
+    writer.add_add_bos_token(False)
+    for end in export.end_tokens[:1]:
+        writer.add_bos_token_id(end)
+        writer.add_eos_token_id(end)

@@ -1,0 +1,28 @@
+"""What the safetensors and Orbax targets share: transformers' names and config."""
+
+from typing import Any
+
+from launcher.checkpoints.naming import huggingface_tensors
+from launcher.checkpoints.tensor import Tensor
+from launcher.checkpoints.writers.export import FLOAT_TYPES, Export
+from launcher.config.huggingface import huggingface_values
+
+
+def check(export: Export) -> None:
+    spec = export.spec
+    lacks = {
+        "local attention outside GPT-Neo": any(spec.windows) and spec.family != "gpt-neo",
+        "scaled attention in GPT-Neo": spec.family == "gpt-neo" and spec.scaled_attention,
+        "unscaled attention in GPT-J": spec.family == "gpt-j" and not spec.scaled_attention,
+        "learnt positions in GPT-J": spec.family == "gpt-j" and not spec.rotary_dims,
+    }
+    export.require("transformers", FLOAT_TYPES, lacks)
+
+
+def stored_form(export: Export, *, flax: bool) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors by their stored names, and the config."""
+    folded = export.with_shift_folded()
+    tensors = huggingface_tensors(folded.tensors, folded.spec, flax=flax)
+    # transformers rounds every tensor to the config's type as it loads.
+    types = {export.type_of(tensor).name for tensor in tensors.values()}
+    return tensors, huggingface_values(folded.spec, export.end_tokens, types.pop() if len(types) == 1 else "float32")

@@ -1,0 +1,93 @@
+"""A slim mesh-transformer-jax checkpoint, of any legal shard count."""
+
+import json
+import zipfile
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from launcher.checkpoints.formats.mtj_shards import FILES, TABLES, Merge, leaf_order
+from launcher.checkpoints.tensor import Tensor, sliceable
+from launcher.checkpoints.writers.export import FLOAT_TYPES, Export
+from launcher.config.mesh_transformer_jax import legal_shard_counts, mesh_transformer_jax_values
+from launcher.errors import InputError
+
+
+def check(export: Export) -> None:
+    spec = export.spec
+    lacks = {
+        f"{spec.family}'s layers": spec.family != "gpt-j",
+        "local or unscaled attention": spec.family == "gpt-j" and (any(spec.windows) or not spec.scaled_attention),
+        "another MLP than 4 times the width with the tanh GELU": (spec.mlp_width, spec.activation)
+        != (4 * spec.width, "gelu_tanh"),
+        "another norm epsilon than 1e-5": spec.norm_epsilon != 1e-5,
+    }
+    export.require("mesh-transformer-jax", FLOAT_TYPES, lacks)
+    if export.shards not in (None, *legal_shard_counts(spec)):
+        raise InputError(
+            f"--shards {export.shards} must divide the {spec.heads} heads and the {spec.vocab_size} tokens. "
+            f"Use one of: {', '.join(map(str, legal_shard_counts(spec)))}."
+        )
+
+
+def write(export: Export, folder: Path) -> None:
+    spec, tensors, step = export.spec, dict(export.tensors), export.step or 0
+    shards = export.shards or max(count for count in legal_shard_counts(spec) if count <= 8)
+    embedding = tensors["embedding.weight"]
+    tensors.setdefault("head.weight", embedding)
+    tensors.setdefault("embedding.shift", _constant(embedding, np.zeros(spec.width, embedding.dtype)))
+    order = leaf_order(spec.layers, not spec.rotary_dims)
+    for shard in range(shards):
+        leaves = [
+            (
+                name,
+                _share(
+                    tensors[name].transposed() if name in TABLES else tensors[name],
+                    merge,
+                    shard,
+                    shards,
+                    embedding.dtype,
+                ),
+            )
+            for name, merge in order.items()
+        ]
+        leaves.append(("step", _constant(embedding, np.array(step, np.int32))))
+        (shard_folder := folder / f"step_{step}" / f"shard_{shard}").mkdir(parents=True)
+        for number, places in enumerate(np.array_split(np.arange(len(leaves)), FILES)):
+            with zipfile.ZipFile(shard_folder / f"{number}.npz", "w") as archive:
+                for member, place in enumerate(places):
+                    with archive.open(f"arr_{member}.npy", "w", force_zip64=True) as file:
+                        _write_leaf(export, file, *leaves[place])
+    (folder / "meta.json").write_text(json.dumps({"step": step, "checkpoints": [step], "aux": {}}))
+    own = export.config.fields.values if export.config.dialect == "mesh-transformer-jax" else {"bucket": "your-bucket"}
+    # Its scripts read gs://<bucket>/<model_dir>, where a copy of this folder would lie.
+    export.write_description(
+        folder, {**own, **mesh_transformer_jax_values(spec, shards, own), "model_dir": export.name}
+    )
+
+
+def _constant(beside: Tensor, values: np.ndarray) -> Tensor:
+    return sliceable(beside.file, values.shape, values.dtype, values.__getitem__)
+
+
+def _share(tensor: Tensor, merge: Merge, shard: int, shards: int, usual: np.dtype) -> Tensor:
+    if merge == "first":
+        return tensor
+    if merge == "sum":
+        whole = tensor.read().astype(np.float32)
+        # Equal parts, as training leaves them, where dividing is exact. In the matrices' type, where that is.
+        is_even = np.array_equal((whole / shards).astype(np.float64) * shards, whole)
+        part = whole / shards if is_even else whole
+        part = part.astype(usual) if np.array_equal(part.astype(usual).astype(np.float32), part) else part
+        return _constant(tensor, part if is_even or shard == 0 else np.zeros_like(part))
+    size = tensor.shape[merge] // shards
+    return tensor[*[slice(None)] * merge, slice(shard * size, (shard + 1) * size)]
+
+
+def _write_leaf(export: Export, file: IO[bytes], name: str, leaf: Tensor) -> None:
+    dtype = leaf.dtype if name == "step" else export.type_of(leaf)
+    description = "<V2" if dtype.name == "bfloat16" else dtype.str
+    np.lib.format.write_array_header_1_0(file, {"descr": description, "fortran_order": False, "shape": leaf.shape})
+    for chunk in export.chunks(name, leaf, dtype):
+        file.write(chunk.view(np.uint8).data)

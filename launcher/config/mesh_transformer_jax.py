@@ -1,0 +1,66 @@
+"""The JSON of mesh-transformer-jax, which made GPT-J. Its `cores_per_replica` is often edited, so it is not trusted."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from launcher.config.fields import MOST_LAYERS, Config, Fields
+from launcher.spec import ModelSpec
+
+
+def is_mesh_transformer_jax(fields: Fields) -> bool:
+    return "d_model" in fields.values and "n_vocab" in fields.values
+
+
+def read_mesh_transformer_jax(path: Path, fields: Fields) -> Config:
+    layers, width, heads = (
+        fields.integer("layers", most=MOST_LAYERS),
+        fields.integer("d_model"),
+        fields.integer("n_heads"),
+    )
+    rotary = fields.choice("pe", {"rotary": True, "fixed": False})
+    fields.choice("norm", {"layernorm": None})
+    spec = ModelSpec(
+        family="gpt-j",
+        layers=layers,
+        heads=heads,
+        width=width,
+        mlp_width=4 * width,
+        vocab_size=fields.integer("n_vocab"),
+        context=fields.integer("seq"),
+        windows=(None,) * layers,
+        rotary_dims=fields.integer("pe_rotary_dims", width // heads) if rotary else 0,
+        activation="gelu_tanh",
+        norm_epsilon=1e-5,
+        scaled_attention=True,
+        tied_head=False,
+    )
+    bucket, folder = fields.text("bucket"), fields.text("model_dir")
+    return Config(
+        path,
+        spec,
+        "mesh-transformer-jax",
+        fields,
+        checkpoint=f"gs://{bucket}/{folder}" if bucket and folder else None,
+        implies_gpt2_tokens=True,
+        batch=fields.integer("per_replica_batch", 1, most=4096),
+    )
+
+
+def legal_shard_counts(spec: ModelSpec) -> list[int]:
+    return [count for count in range(1, spec.heads + 1) if spec.heads % count == spec.vocab_size % count == 0]
+
+
+def mesh_transformer_jax_values(spec: ModelSpec, shards: int, earlier: Mapping[str, Any]) -> dict[str, Any]:
+    positions = {"pe": "rotary", "pe_rotary_dims": spec.rotary_dims} if spec.rotary_dims else {"pe": "fixed"}
+    return {
+        "layers": spec.layers,
+        "d_model": spec.width,
+        "n_heads": spec.heads,
+        "n_vocab": spec.vocab_size,
+        "norm": "layernorm",
+        **positions,
+        "seq": spec.context,
+        "cores_per_replica": shards,
+        "per_replica_batch": earlier.get("per_replica_batch", 1),
+    }
