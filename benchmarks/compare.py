@@ -53,7 +53,7 @@ def ask(process: Any, prompts: list[list[int]], count: int) -> dict[str, Any]:
 
 def folder_of(model: str) -> Path:
     source = find_source(ModelOptions(model))
-    return next(iter(source.checkpoint.read_headers().values())).file.parent
+    return next(iter(source.checkpoint.tensors.values())).file.parent
 
 
 def converted(name: str, *command: Any) -> Path:

@@ -24,6 +24,9 @@ def load(
     batch: int | None = None,
     context: int | None = None,
     wait: float = 0,
+    coordinator: str | None = None,
+    processes: int | None = None,
+    process_id: int | None = None,
 ) -> "Model":
     """Checks and loads a model. The options are those of `launch predict`."""
     from launcher.checks.preflight import Preflight
@@ -33,7 +36,7 @@ def load(
     weights, tokens = (None if path is None else os.fspath(path) for path in (checkpoint, tokenizer))
     preflight = Preflight(
         ModelOptions(os.fspath(config), weights, step, revision, tokens),
-        RunOptions(precision, devices, mesh, batch, context, wait),
+        RunOptions(precision, devices, mesh, batch, context, wait, coordinator, processes, process_id),
     )
     preflight.check_devices()
-    return start_model(preflight, preflight.plan())
+    return start_model(preflight)

@@ -1,6 +1,8 @@
 """What a user can ask for, checked once for the command line and for Python alike."""
 
 import math
+import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
@@ -10,6 +12,8 @@ from launcher.errors import InputError, brief, suggest
 
 DEFAULT_NEW_TOKENS = 128
 DEFAULT_TEMPERATURE = 0.9
+# Each precision, and the most bytes that a weight takes in it.
+PRECISIONS = {"auto": 4, "bfloat16": 2, "float16": 2, "int8": 1}
 _LARGEST_COUNT = 2**31 - 1
 
 
@@ -18,6 +22,13 @@ def _require(option: str, value: Any, kind: type, least: float, most: float = ma
         number = "a whole number" if kind is Integral else "a number"
         limits = f"of {least} or more" if most == math.inf else f"from {least} to {most:,}"
         raise InputError(f"--{option} is {brief(value)}, but it must be {number} {limits}.")
+
+
+def seconds_setting(name: str, default: float) -> float:
+    asked = os.environ.get(name)
+    if asked and not (re.fullmatch(r"[0-9]{1,5}(\.[0-9]+)?", asked) and float(asked)):
+        raise InputError(f"{name} is {brief(asked)}. Set it to a positive number of seconds, or unset it.")
+    return float(asked or default)
 
 
 @dataclass(frozen=True)
@@ -37,18 +48,32 @@ class RunOptions:
     batch: int | None = None
     context: int | None = None
     wait: float = 0  # seconds, for a busy accelerator
+    coordinator: str | None = None
+    processes: int | None = None
+    process_id: int | None = None
 
     def __post_init__(self) -> None:
-        if self.precision != "auto":
+        if self.precision not in PRECISIONS:
             raise InputError(
-                f"--precision {brief(self.precision)} is not available: this version has only auto, which changes "
-                "no weight. Leave the option out."
+                f"--precision {brief(self.precision)} is not available. Use one of: {', '.join(PRECISIONS)}."
             )
+        self._check_processes()
         _require("wait", self.wait, Real, 0)
         if self.batch is not None:
             _require("batch", self.batch, Integral, 1, 4096)
         if self.context is not None:
             _require("context", self.context, Integral, 1)
+
+    def _check_processes(self) -> None:
+        if (self.coordinator, self.process_id) == (None, None) and self.processes in (None, 1):
+            return
+        if self.coordinator is None or self.processes is None or self.process_id is None:
+            raise InputError("--coordinator, --processes and --process-id belong together. Give all three.")
+        _require("processes", self.processes, Integral, 1, 4096)
+        _require("process-id", self.process_id, Integral, 0, self.processes - 1)
+        address = re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:]+\]):([0-9]{1,5})", self.coordinator)
+        if not (address and 0 < int(address[2]) < 65536):
+            raise InputError(f"--coordinator is {brief(self.coordinator)}, but it must be process 0's HOST:PORT.")
 
 
 @dataclass(frozen=True)
@@ -66,6 +91,7 @@ class Generation:
     ignore_eos: bool = False
     truncate: bool = False
     logprobs: bool = False
+    entmax: bool = False  # gpt-neo's --entmax_sampling, which takes the place of the softmax
 
     def __post_init__(self) -> None:
         if self.max_new_tokens is not None:

@@ -14,6 +14,7 @@ from launcher.devices.request import DeviceRequest
 from launcher.errors import BusyError, DeviceError
 
 ON_THE_CPU = "To go on without it, add --devices cpu."
+_HARDWARE = ("tpu", "gpu", "gpu-users", "amd")
 _BACKENDS: dict[str | None, tuple[Backend, ...]] = {
     None: ("tpu", "cuda", "rocm"),
     "tpu": ("tpu",),
@@ -28,11 +29,12 @@ class Admission:
     notices: tuple[str, ...]  # one line each
 
 
-def admit(host: Host, request: DeviceRequest) -> Admission:
+def admit(host: Host, request: DeviceRequest, *, to_run: bool = True) -> Admission:
+    """Unless `to_run`, only the hardware is checked: a plan needs neither JAX nor an idle TPU."""
     passed_over: list[str] = []
     wanted = _BACKENDS[request.platform]
     for backend in [backend for backend in wanted if backend in host.accelerators]:
-        warnings = _passed_checks(host, backend)
+        warnings = _passed_checks(host, backend, to_run)
         if devices := host.devices_of(backend):
             return Admission(_chosen_cards(host, devices, request), tuple(map(_headline, warnings)))
         passed_over += map(_headline, warnings[:1])
@@ -42,15 +44,17 @@ def admit(host: Host, request: DeviceRequest) -> Admission:
     if request.platform is None and (apple := check_apple(host)):
         passed_over.append(_headline(apple))
     notices = [f"running on the CPU: {'; '.join(passed_over)}"] if passed_over else []
-    return Admission(cpu_devices(request.cpu_count), (*notices, *map(_headline, _passed_checks(host, "cpu"))))
+    return Admission(cpu_devices(request.cpu_count), (*notices, *map(_headline, _passed_checks(host, "cpu", to_run))))
 
 
-def _passed_checks(host: Host, backend: Backend) -> list[Result]:
+def _passed_checks(host: Host, backend: Backend, to_run: bool) -> list[Result]:
     """Raises if any fails. Otherwise gives the warnings, those about the backend's own hardware first."""
-    relevant = sorted(
-        (entry for entry in MACHINE_CHECKS.values() if backend in entry[1]), key=lambda entry: len(entry[1])
+    relevant = [
+        entry for name, entry in MACHINE_CHECKS.items() if backend in entry[1] and (to_run or name in _HARDWARE)
+    ]
+    results = list(
+        filter(None, (run_check(check, host) for check, _ in sorted(relevant, key=lambda entry: len(entry[1]))))
     )
-    results = list(filter(None, (run_check(check, host) for check, _ in relevant)))
     if failures := [result for result in results if result.status == "fail"]:
         raise _refusal(failures, backend)
     return [result for result in results if result.status == "warn"]

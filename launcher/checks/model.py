@@ -1,17 +1,18 @@
 """The named checks of a model, from headers alone. They run the code that a prediction runs."""
 
-import math
 from collections.abc import Callable
+from dataclasses import replace
 
 from launcher.checks.preflight import Preflight
 from launcher.checks.result import Result
 from launcher.devices.host import Host
 from launcher.mesh.memory import format_bytes
+from launcher.mesh.planner import rank_meshes
+from launcher.mesh.shapes import Work
 
 
 def check_config(preflight: Preflight, _host: Host) -> Result:
-    config = preflight.source.config
-    spec = config.spec
+    spec = preflight.config.spec
     return Result(
         "ok", f"{spec.family}: {spec.layers} layers, {spec.heads} heads, width {spec.width}, context {spec.context}"
     )
@@ -19,12 +20,12 @@ def check_config(preflight: Preflight, _host: Host) -> Result:
 
 def check_checkpoint(preflight: Preflight, _host: Host) -> Result:
     checkpoint = preflight.source.checkpoint
-    if not checkpoint.is_on_disk():
+    if not checkpoint.is_downloaded():
         return Result(
             "warn", f"{checkpoint} is not downloaded, so it is unchecked", "# the first prediction fetches it"
         )
     tensors = preflight.tensors.values()
-    size = sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in tensors)
+    size = sum(tensor.nbytes for tensor in tensors)
     return Result("ok", f"{checkpoint}: all {len(tensors)} tensors have the right shapes, {format_bytes(size)}")
 
 
@@ -41,15 +42,15 @@ def check_tokenizer(preflight: Preflight, _host: Host) -> Result:
 
 
 def check_fit(preflight: Preflight, host: Host) -> Result:
-    plan = preflight.plan_on(host, host.devices, longest=None, fetch=False)
-    need = plan.smallest_need(plan.context)
-    summary = (
-        f"the full context takes {format_bytes(need)} of {format_bytes(plan.budget)} a device, on the mesh {plan.mesh}"
-    )
+    demand = preflight.demand(Work(1, preflight.context), fetch=False)
+    preflight.fit(host, host.devices, replace(demand, work=Work(1, 1)))
+    best = rank_meshes(demand, host.devices)[0]
+    need, budget = format_bytes(best.memory.total), format_bytes(best.plan.budget)
+    summary = f"the full context takes {need} of {budget} a device, on the mesh {best.plan.mesh}"
     return (
-        Result("ok", summary)
-        if need <= plan.budget
-        else Result("warn", summary, "# keep prompts short, or free some memory")
+        Result("warn", summary, "# keep prompts short, or free some memory")
+        if best.shortfall
+        else Result("ok", summary)
     )
 
 

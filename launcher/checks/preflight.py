@@ -4,30 +4,36 @@ import contextlib
 import logging
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
+from typing import TypeVar
 
-from tokenizers import Tokenizer
-
-from launcher.checkpoints.source import Source, find_source
+from launcher.checkpoints.search import NoWeights
+from launcher.checkpoints.source import Source, find_config, find_source
 from launcher.checkpoints.tensor import Tensor
-from launcher.checkpoints.tokenizer import END_OF_TEXT, count_real_tokens
+from launcher.checks.configs import agreed_spec
+from launcher.checks.fit import fitting_plan
 from launcher.checks.gate import admit
 from launcher.checks.gpu import describe_users
 from launcher.checks.prompts import PromptRules, Vocabulary
 from launcher.checks.tensors import match_tensors
+from launcher.checks.vocabulary import find_vocabulary
+from launcher.config.fields import Config
 from launcher.devices.device import Device
 from launcher.devices.host import Host
 from launcher.devices.request import DeviceRequest
 from launcher.errors import BusyError, DeviceError, InputError
 from launcher.mesh.axes import MeshShape
-from launcher.mesh.planner import Plan, make_plan
-from launcher.options import Generation, ModelOptions, RunOptions
+from launcher.mesh.memory import Footprint
+from launcher.mesh.planner import Demand, Plan
+from launcher.mesh.shapes import Work
+from launcher.options import PRECISIONS, Generation, ModelOptions, RunOptions
 from launcher.spec import ModelSpec
 
 log = logging.getLogger(__name__)
 
-_LIBRARY_DEFAULT_END = (50256,)
+T = TypeVar("T")
 _SECONDS_BETWEEN_LOOKS = 0.5
 
 
@@ -37,14 +43,29 @@ class Preflight:
 
     model: ModelOptions
     run: RunOptions
+    weights_optional: bool = False  # a plan uses those on this machine, and otherwise the config alone
 
     @cached_property
     def source(self) -> Source:
-        return find_source(self.model)
+        return find_source(self.model, local_only=self.weights_optional)
+
+    @cached_property
+    def has_source(self) -> bool:
+        with contextlib.suppress(*[NoWeights] if self.weights_optional else []):
+            return bool(self.source)
+        return False
+
+    @cached_property
+    def config(self) -> Config:
+        return find_config(self.model)
 
     @cached_property
     def _matched(self) -> tuple[ModelSpec, dict[str, Tensor]]:
-        return match_tensors(self.source)
+        return match_tensors(self.source, agreed_spec(self.source))
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self._matched[0]
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -53,8 +74,12 @@ class Preflight:
     @cached_property
     def early_spec(self) -> ModelSpec:
         """The description, as far as it can be known without a download."""
-        source = self.source
-        return self._matched[0] if source.is_local else (source.saved_config or source.config).spec
+        if not self.has_source:
+            return self.config.spec
+        if not self.source.is_on_hub:
+            return self.spec
+        saved = self.source.saved_config or self.config
+        return replace(agreed_spec(self.source), vocab_size=saved.spec.vocab_size)
 
     @cached_property
     def context(self) -> int:
@@ -65,14 +90,25 @@ class Preflight:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        size = self.early_spec.vocab_size
-        tokenizer = self.source.find_tokenizer(size)
-        ends = tuple(token for token in self._end_tokens(tokenizer) if token < size)
-        real_size = size if tokenizer is None else min(size, count_real_tokens(tokenizer))
-        return Vocabulary(size, max([real_size, *(token + 1 for token in ends)]), ends, tokenizer)
+        return find_vocabulary(self.source, self.early_spec.vocab_size)
 
     def prompt_rules(self, generation: Generation) -> PromptRules:
         return PromptRules(self.vocabulary, self.context, generation)
+
+    def demand(self, work: Work, *, fetch: bool) -> Demand:
+        """Until the weights are read, their stored type is the bound, unless the config records a narrower one."""
+        spec, is_own = self.early_spec, self.model.checkpoint is None and self.model.revision is None
+        most_bytes = min(PRECISIONS[self.run.precision], self.config.exact_bytes if is_own else 4)
+        stored: dict[str, int] = defaultdict(lambda: self.config.stored_bytes)
+        if self.has_source and (fetch or self.source.checkpoint.is_downloaded()):
+            if self.spec.vocab_size != spec.vocab_size:
+                folder = self.tensors["embedding.weight"].file.parent
+                raise InputError(
+                    f"{self.source.checkpoint} has {self.spec.vocab_size} tokens, but its config says "
+                    f"{spec.vocab_size}. Give its folder as --config, which trusts the tensors: {folder}"
+                )
+            spec, stored = self.spec, {name: tensor.dtype.itemsize for name, tensor in self.tensors.items()}
+        return Demand(Footprint(spec, stored, most_bytes), work, self.context, self.run.batch, self._mesh())
 
     def check_devices(self) -> None:
         """Refuses broken devices before anything slow happens. Busy ones pass if we may wait for them."""
@@ -80,15 +116,31 @@ class Preflight:
         with contextlib.suppress(*[BusyError] if self.run.wait else []):
             admit(Host(), DeviceRequest.parse(self.run.devices))
 
-    def plan(self, longest: int | None = None) -> Plan:
-        """For sequences of up to `longest` tokens, if that is known, on devices that have just passed their checks."""
+    def plan(self, work: Work | None = None) -> Plan:
+        """Work that is not yet known is planned as one batch of the full context, or failing that as it fits."""
+
+        def plan_on(host: Host, devices: tuple[Device, ...]) -> Plan:
+            known = work or Work(self.run.batch or 1, self.context)
+            if not self.source.checkpoint.is_downloaded():  # spares the download of a model that cannot fit
+                hopeful = self.demand(replace(known, longest=1), fetch=False)
+                if self.run.precision == "auto":
+                    hopeful = replace(hopeful, footprint=hopeful.footprint.at_width(2))
+                self.fit(host, devices, hopeful)
+            with contextlib.suppress(*[] if work else [DeviceError]):
+                return self.fit(host, devices, self.demand(known, fetch=True))
+            return self.fit(host, devices, self.demand(replace(known, longest=1), fetch=True))
+
+        return self.on_free_devices(plan_on)
+
+    def on_free_devices(self, use: Callable[[Host, tuple[Device, ...]], T]) -> T:
+        """Calls `use` with devices that have just passed their checks, waiting while either finds them busy."""
         self.vocabulary  # noqa: B018 - a mistake in the files should not surface only after the wait
         deadline, announced = time.monotonic() + self.run.wait, False
         while True:
             host = Host()
             try:
                 admission = admit(host, DeviceRequest.parse(self.run.devices))
-                plan = self.plan_on(host, admission.devices, longest, fetch=True)
+                result = use(host, admission.devices)
             except BusyError as error:
                 if (left := deadline - time.monotonic()) <= 0:
                     raise
@@ -99,46 +151,19 @@ class Preflight:
                 continue
             for notice in admission.notices:
                 log.warning("%s", notice)
-            return plan
+            return result
 
-    def plan_on(self, host: Host, devices: tuple[Device, ...], longest: int | None, *, fetch: bool) -> Plan:
+    @staticmethod
+    def fit(host: Host, devices: tuple[Device, ...], demand: Demand) -> Plan:
         """Raises BusyError if only other processes' memory is in the way."""
         try:
-            return self._fit(devices, longest, fetch)
+            return fitting_plan(demand, devices).plan
         except DeviceError as error:
             cards = [host.nvidia.visible[device.index] for device in devices if device.backend == "cuda"]
             if not any(card.users for card in cards):
                 raise
-            self._fit(tuple(replace(each, free_bytes=each.memory_bytes) for each in devices), longest, fetch=False)
-            raise BusyError(f"{describe_users(cards)}\n{error} --wait SECONDS waits for the memory.") from None
-
-    def _fit(self, devices: tuple[Device, ...], longest: int | None, fetch: bool) -> Plan:
-        source = self.source
-        plan_for = partial(
-            make_plan, devices=devices, mesh=self._mesh(), batch=self.run.batch, context=self.context, longest=longest
-        )
-        narrowest: dict[str, int] = defaultdict(lambda: 2)
-        if not source.checkpoint.is_on_disk():
-            best_case = plan_for(self.early_spec, narrowest)  # spares the download of a model that cannot fit
-            if not fetch:
-                return best_case
-        spec, tensors = self._matched
-        if spec.vocab_size != self.vocabulary.size:
-            raise InputError(
-                f"{source.checkpoint} has {spec.vocab_size} tokens, but its config says {self.vocabulary.size}. "
-                f"Give its folder as --config, which trusts the tensors: {tensors['embedding.weight'].file.parent}"
-            )
-        if source.config.exact_dtype and self.model.checkpoint is None and self.model.revision is None:
-            return plan_for(spec, narrowest)
-        return plan_for(spec, {name: tensor.dtype.itemsize for name, tensor in tensors.items()})
+            fitting_plan(demand, [replace(each, free_bytes=each.memory_bytes) for each in devices])
+            raise BusyError(f"{describe_users(cards)}\n{error}\n--wait SECONDS waits for the memory.") from None
 
     def _mesh(self) -> MeshShape | None:
         return None if self.run.mesh is None else MeshShape.parse(self.run.mesh)
-
-    def _end_tokens(self, tokenizer: Tokenizer | None) -> tuple[int, ...]:
-        configs = filter(None, (self.source.config, self.source.saved_config))
-        stated = next((config.end_tokens for config in configs if config.end_tokens is not None), _LIBRARY_DEFAULT_END)
-        # transformers writes GPT-2's id into the configs of models with tokenizers of their own.
-        if stated == _LIBRARY_DEFAULT_END and tokenizer and (own := tokenizer.token_to_id(END_OF_TEXT)) is not None:
-            return (own,)
-        return stated

@@ -17,7 +17,8 @@ from launcher.devices.device import summarize
 from launcher.devices.host import Host
 from launcher.devices.request import DeviceRequest
 from launcher.devices.sysroot import sysroot
-from launcher.errors import DeviceError, InputError, brief
+from launcher.errors import DeviceError
+from launcher.options import seconds_setting
 
 _CHILD = Path(__file__).with_name("probe_child.py")
 _DEFAULT_SECONDS = {"cpu": 20, "gpu": 30, "tpu": 60}
@@ -36,10 +37,12 @@ def check_jax(host: Host) -> Result:
     expected = host.devices
     environment = {**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     if reason := _why_not_start_tpu(host):
-        return Result("warn", f"JAX was not started, since {reason}", "# run this again once the TPU is ready")
+        return Result(
+            "warn", f"JAX was not started, since {reason}", "# a prediction confirms the devices when it starts"
+        )
     if expected[0].backend != "tpu":  # without these, an installed libtpu asks a metadata server for minutes
         environment |= {"TPU_SKIP_MDS_QUERY": "1", "TPU_LOAD_LIBRARY": "0"}
-    seconds = _deadline(expected[0].platform)
+    seconds = seconds_setting("LAUNCH_PROBE_SECONDS", _DEFAULT_SECONDS[expected[0].platform])
     report = _run_child(environment, seconds)
     if report is None:
         summary = f"JAX did not start within {seconds:g} s: a driver may be stuck, or a TPU may wait for other hosts"
@@ -60,18 +63,13 @@ def _why_not_start_tpu(host: Host) -> str | None:
         return None
     if sysroot():
         return "LAUNCH_SYSROOT shows another host's TPU"
+    if host.cluster and host.cluster.processes > 1:
+        return "the TPU would wait for the slice's other hosts"
     try:
         admit(host, DeviceRequest("tpu"))
     except DeviceError:
         return "the TPU is busy or broken"
     return None
-
-
-def _deadline(platform: str) -> float:
-    asked = os.environ.get("LAUNCH_PROBE_SECONDS")
-    if asked and not (re.fullmatch(r"[0-9]{1,5}(\.[0-9]+)?", asked) and float(asked)):
-        raise InputError(f"LAUNCH_PROBE_SECONDS is {brief(asked)}. Set it to a positive number, or unset it.")
-    return float(asked or _DEFAULT_SECONDS[platform])
 
 
 def _run_child(environment: dict[str, str], seconds: float) -> Any:

@@ -17,6 +17,7 @@ from launcher.devices.packages import installed, requirement_of
 from launcher.mesh.memory import format_bytes
 
 _TESTED_JAX = SpecifierSet(">=0.10.2,<0.13")
+_PROXIES = ("http_proxy", "https_proxy", "grpc_proxy")
 _ROOMY_DISK = 2 * 10**9
 
 
@@ -108,11 +109,11 @@ def check_cluster(host: Host) -> Result | None:
         return None
     place = "a process" if cluster.process_id is None else f"process {cluster.process_id}"
     summary = f"{place} of {cluster.processes} in this {cluster.kind}"
-    if cluster.processes == 1:
-        return Result("ok", summary)
-    return Result(
-        "warn", f"{summary}: launch does not join them, so each runs alone", "# give each its own prompts and output"
-    )
+    if cluster.processes > 1 and (proxies := [name for name in os.environ if name.lower().endswith(_PROXIES)]):
+        return Result(
+            "warn", f"{summary}\nA proxy can keep the processes from joining.", f"unset {shlex.join(proxies)}"
+        )
+    return Result("ok", summary)
 
 
 def check_cache(_host: Host) -> Result:

@@ -9,7 +9,6 @@ from packaging.version import Version
 
 from launcher.checks.result import Result, Status, pip
 from launcher.checks.software import install_jax
-from launcher.devices.cluster import TPU_SLICE
 from launcher.devices.device import summarize
 from launcher.devices.host import Host
 from launcher.devices.packages import installed, requirement_of
@@ -115,18 +114,6 @@ def check_tpu_runtime(host: Host) -> Result | None:
     if libtpu not in (wanted := requirement_of("jax", "libtpu")):
         return Result("warn", f"jax {jax} was built for libtpu{wanted}, but {libtpu} is installed", install_jax("tpu"))
     return Result("ok", f"libtpu {libtpu}")
-
-
-def check_tpu_slice(host: Host) -> Result | None:
-    cluster, chips = host.cluster, len(host.tpus.chips)
-    if not (chips and cluster and cluster.kind == TPU_SLICE and cluster.processes > 1):
-        return None
-    bounds = {1: "1,1,1", 2: "1,2,1", 8: "2,4,1"}.get(chips, "2,2,1")
-    return Result(
-        "fail",
-        f"this host is one of {cluster.processes} in a slice: launch runs on one, and libtpu would wait for the others",
-        f"export TPU_PROCESS_BOUNDS=1,1,1 TPU_CHIPS_PER_PROCESS_BOUNDS={bounds}  # this host's chips alone",
-    )
 
 
 def check_tpu_logs(host: Host) -> Result | None:

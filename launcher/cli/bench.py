@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from launcher.cli import options as shared
+from launcher.cli.console import progress
 from launcher.errors import InputError
 from launcher.options import ModelOptions, RunOptions
 from launcher.workloads import WORKLOADS, Workload
@@ -36,7 +37,7 @@ def bench(
 ) -> None:
     """Measure a model's speed on this machine."""
     from launcher.checks.preflight import Preflight
-    from launcher.cli.startup import load_with_progress
+    from launcher.engine.startup import start_model
 
     preflight = Preflight(
         ModelOptions(config, checkpoint, step, revision, tokenizer),
@@ -45,7 +46,7 @@ def bench(
     preflight.check_devices()
     if preflight.context < 2:
         raise InputError("--context 1 has no room for a prompt and a new token. Use 2 or more.")
-    model = load_with_progress(preflight)
+    model = start_model(preflight, progress=progress)
     if not as_json:
         print(f"{'work':<8} {'prompts':>7} {'in':>5} {'out':>5} {'tokens/s':>9}")
     for standard in WORKLOADS:

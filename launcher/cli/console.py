@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import re
 import sys
 import time
@@ -27,6 +28,13 @@ class _Handler(logging.Handler):
 def start_logging() -> None:
     log.handlers, log.propagate = [_Handler()], False
     log.setLevel(logging.INFO)
+
+
+def reserve_standard_output() -> None:
+    """For Python's own output. Gloo announces each connection there, which would land among the results."""
+    sys.stdout = open(os.dup(1), "w", encoding="utf-8")  # noqa: SIM115 - it lasts as long as the process
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
 
 
 def be_verbose() -> None:

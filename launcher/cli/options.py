@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-_MODEL, _RUN = "Model", "Devices and memory"
+_MODEL, _RUN, _HOSTS = "Model", "Devices and memory", "Several hosts"
 
 CONFIG = Option(
     "--config",
@@ -31,7 +31,7 @@ Tokenizer = Annotated[
 ]
 Precision = Annotated[
     str,
-    Option(metavar="auto", help="auto changes no weight and computes in float32.", rich_help_panel=_RUN),
+    Option(metavar="TYPE", help="auto changes no weight; bfloat16, float16 and int8 round them.", rich_help_panel=_RUN),
 ]
 Devices = Annotated[
     str,
@@ -42,12 +42,24 @@ Mesh = Annotated[
 ]
 Batch = Annotated[
     int | None,
-    Option(metavar="N", help="The most sequences at once. Default: 16 on the CPU, else 64.", rich_help_panel=_RUN),
+    Option(
+        metavar="N", help="The most sequences at once. Default: 16 a copy on the CPU, else 64.", rich_help_panel=_RUN
+    ),
 ]
 Context = Annotated[
     int | None, Option(metavar="N", help="A context shorter than the model's own.", rich_help_panel=_RUN)
 ]
 Wait = Annotated[float, Option(metavar="SECONDS", help="Wait this long for a busy accelerator.", rich_help_panel=_RUN)]
+Coordinator = Annotated[
+    str | None, Option(metavar="HOST:PORT", help="Process 0's address, the same for all.", rich_help_panel=_HOSTS)
+]
+Processes = Annotated[
+    int | None,
+    Option(
+        metavar="N", help="Default: as Slurm, Open MPI or the TPU slice says. 1 runs alone.", rich_help_panel=_HOSTS
+    ),
+]
+ProcessId = Annotated[int | None, Option(metavar="I", help="This one's number, from 0.", rich_help_panel=_HOSTS)]
 
 
 def _be_verbose(verbose: bool) -> None:

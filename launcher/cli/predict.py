@@ -60,6 +60,9 @@ def predict(
     batch: shared.Batch = None,
     context: shared.Context = None,
     wait: shared.Wait = 0,
+    coordinator: shared.Coordinator = None,
+    processes: shared.Processes = None,
+    process_id: shared.ProcessId = None,
     verbose: shared.Verbose = False,
 ) -> None:
     """Continue prompts, or score them."""
@@ -82,7 +85,7 @@ def predict(
     )
     preflight = Preflight(
         ModelOptions(config, checkpoint, step, revision, tokenizer),
-        RunOptions(precision, devices, mesh, batch, context, wait),
+        RunOptions(precision, devices, mesh, batch, context, wait, coordinator, processes, process_id),
     )
     needs_json = bool(prompts or logprobs or resume or (output and output.suffix == ".jsonl"))
     as_json = needs_json if result_format is None else result_format is Format.jsonl

@@ -1,27 +1,32 @@
 """`launch predict`: one run, from its prompts to its closing figures."""
 
 import contextlib
+import os
 import sys
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from launcher.checks.preflight import Preflight
-from launcher.cli.console import log, progress, report_error
+from launcher.cli.console import log, progress, report_error, reserve_standard_output
 from launcher.cli.output import Output, Written
 from launcher.cli.prompt_files import Job, JobList, RawPrompt, read_prompts
 from launcher.cli.results import JsonPrinter, Printer, TextPrinter, result_keys
-from launcher.cli.startup import load_with_progress
 from launcher.engine.completion import Draft
+from launcher.engine.peers import Peers
+from launcher.engine.startup import start_model
 from launcher.errors import InputError
 from launcher.options import Generation
 
 if TYPE_CHECKING:
     from launcher.engine.model import Model
+
+
+_NOWHERE = Output(Path(os.devnull))  # only the first process of a run prints
 
 
 @dataclass(frozen=True)
@@ -34,12 +39,18 @@ class Prediction:
     def run(self, texts: Sequence[str], text_file: Path | None, lines_file: Path | None) -> None:
         if not self.as_json and (self.generation.logprobs or self.output.resume):
             raise InputError("--logprobs and --resume need --format jsonl. Leave --format text out.")
+        peers = Peers.of(self.preflight.run)
+        if not peers.is_first and self.output != _NOWHERE:
+            replace(self, output=_NOWHERE).run(texts, text_file, lines_file)
+            return
+        if peers.cluster:
+            reserve_standard_output()
         inputs = [path.expanduser() for path in (text_file, lines_file) if path]
         self.output.check([*inputs, Path(self.preflight.model.config)])
         self.preflight.check_devices()
         if texts or inputs:
             self._run_given(read_prompts(texts, text_file, lines_file))
-        elif sys.stdin and sys.stdin.isatty() and not self.output.resume:
+        elif sys.stdin and sys.stdin.isatty() and not (self.output.resume or peers.cluster):
             self._run_typed()
         else:
             raise InputError("there is no prompt. Give text, --prompts FILE or --prompt FILE (- is standard input).")
@@ -50,12 +61,12 @@ class Prediction:
         written = self.output.find_written(jobs, self.generation)
         if written.results:
             log.info("resuming: %s has %d of the %d results", self.output.path, written.results, len(jobs))
-        if written.results == len(jobs):
+        if written.results == len(jobs) and not Peers.of(self.preflight.run).cluster:
             return
-        model = load_with_progress(self.preflight, jobs.longest)
+        model = start_model(self.preflight, jobs.work, (jobs.digest, self.generation), progress)
         with self.output.opened(written) as file:
             try:
-                self._complete(model, jobs, file, skipped=written.results)
+                self._complete(model, jobs, file, skipped=model.peers.from_first(written.results))
             except KeyboardInterrupt:
                 again = ". Run again with --resume to go on" if self.output.path and self.as_json else ""
                 log.info("\ninterrupted%s", again)
@@ -64,7 +75,7 @@ class Prediction:
     def _run_typed(self) -> None:
         rules = self.preflight.prompt_rules(self.generation)
         rules.vocabulary.require_tokenizer("typing prompts")
-        model = load_with_progress(self.preflight)
+        model = start_model(self.preflight, progress=progress)
         log.info("Type a prompt. Ctrl-C stops an answer, and Ctrl-D ends.")
         with self.output.opened(Written()) as file:
             for text in _typed_lines():
@@ -85,7 +96,7 @@ class Prediction:
         def drafts() -> Iterator[Draft]:
             for job in islice(jobs, skipped, None):
                 started_jobs.append(job)
-                yield Draft(job.tokens, job.sample, rules)
+                yield model.draft(job.tokens, job.sample, rules)
 
         log.info("generating: %s", _counted(count, "completion"))
         done = read = made = 0
@@ -93,7 +104,7 @@ class Prediction:
         # Text that streams to a terminal is its own progress, and a bar would overwrite it.
         streams = file.isatty() and not self.as_json
         with contextlib.nullcontext(None) if streams else progress("generating", bar=not file.isatty()) as report:
-            for draft in model.decode(drafts(), count, jobs.longest):
+            for draft in model.decode(drafts(), replace(jobs.work, sequences=count)):
                 printer.show(started_jobs[0], draft)
                 if draft.finish_reason:
                     started_jobs.popleft()

@@ -1,6 +1,7 @@
 """Reads prompts from the command line and from files, and checks them all before any is run."""
 
 import contextlib
+import hashlib
 import json
 import pickle
 import sys
@@ -14,6 +15,7 @@ from typing import Any, TextIO
 from launcher.checks.prompts import MOST_PROMPT_CHARACTERS, PromptRules
 from launcher.cli.console import log
 from launcher.errors import InputError, brief
+from launcher.mesh.shapes import Work
 
 _PROMPTS_BETWEEN_REPORTS = 50_000
 _MOST_LINE_CHARACTERS = 8 * MOST_PROMPT_CHARACTERS
@@ -42,6 +44,7 @@ class JobList:
     def __init__(self, prompts: Iterator[RawPrompt], rules: PromptRules, reserved_keys: Sequence[str] = ()) -> None:
         self._file = tempfile.SpooledTemporaryFile(1 << 20)  # noqa: SIM115 - it lives as long as the list
         self._samples, self._prompts, longest = rules.generation.samples, 0, 0
+        digest = hashlib.sha256()
         for raw in prompts:
             try:
                 tokens = rules.encode(raw.prompt)
@@ -49,11 +52,13 @@ class JobList:
                     raise InputError(f"the key {key!r} would clash with the result's own. Rename it.")
             except InputError as error:
                 raise InputError(f"{raw.origin}: {error}") from None
+            digest.update(str(tokens).encode())
             pickle.dump((tokens, raw.extras), self._file)
             self._prompts, longest = self._prompts + 1, max(longest, len(tokens))
             if self._prompts % _PROMPTS_BETWEEN_REPORTS == 0:
                 log.info("checked %s prompts", f"{self._prompts:,}")
-        self.longest = rules.longest(longest)
+        self.work = Work(len(self), rules.longest(longest), rules.generation.logprobs)
+        self.digest = digest.hexdigest()
 
     def __len__(self) -> int:
         return self._prompts * self._samples
@@ -69,14 +74,18 @@ def read_prompts(texts: Sequence[str], text_file: Path | None, lines_file: Path 
     for number, text in enumerate(texts, 1):
         yield RawPrompt(f"prompt {number}", text, {})
     if text_file is not None:
-        with _opened(text_file, "--prompt", " It names a file; text goes in as an argument.") as file:
-            text = _checked_text(file.read(MOST_PROMPT_CHARACTERS + 2), str(text_file))
-        if not text.strip():  # what a failed export or pipe leaves
-            raise InputError(f'--prompt {text_file} is empty. To start from nothing, give "" as an argument.')
         # Editors end a file with a newline, which would have the model start a new paragraph.
-        yield RawPrompt(str(text_file), text.removesuffix("\n"), {})
+        yield RawPrompt(str(text_file), read_prompt_file(text_file).removesuffix("\n"), {})
     if lines_file is not None:
         yield from _read_lines(lines_file)
+
+
+def read_prompt_file(path: Path) -> str:
+    with _opened(path, "--prompt", " It names a file; text goes in as an argument.") as file:
+        text = _checked_text(file.read(MOST_PROMPT_CHARACTERS + 2), str(path))
+    if not text.strip():  # what a failed export or pipe leaves
+        raise InputError(f'--prompt {path} is empty. To start from nothing, give "" as an argument.')
+    return text
 
 
 def _read_lines(path: Path) -> Iterator[RawPrompt]:

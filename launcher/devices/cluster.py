@@ -13,6 +13,7 @@ class Cluster:
     kind: str
     processes: int
     process_id: int | None
+    coordinator: str | None = None  # None leaves it to JAX's own detection
 
 
 def find_cluster() -> Cluster | None:

@@ -16,6 +16,7 @@ class Device:
     memory_bytes: int
     free_bytes: int
     index: int = 0  # among the visible devices of its backend
+    host: int = 0
 
     @property
     def platform(self) -> Platform:

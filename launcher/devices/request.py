@@ -29,5 +29,5 @@ class DeviceRequest:
                 return cls("gpu", gpu_indices=indices)
         raise InputError(
             f"--devices {brief(text)} names no devices. Use auto, cpu, cpu:N (1 to {_MOST_VIRTUAL_DEVICES} virtual "
-            "devices), gpu, gpu:0,1 (each card once) or tpu."
+            "devices), gpu, gpu:0,1 (each card once) or tpu. `launch plan` also takes tpu-v3-8, h100:4 or gpu-6GiB:1."
         )

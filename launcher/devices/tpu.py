@@ -23,7 +23,7 @@ class TpuGeneration:
 
 
 # By PCI device id. v2 and v3 share one, and differ in their subsystem.
-_GENERATIONS = {
+GENERATIONS = {
     "0x0027 0x004e": TpuGeneration("TPU v2", 2, 8 * _GIB, uses_vfio=False),
     "0x0027": TpuGeneration("TPU v3", 2, 16 * _GIB, uses_vfio=False),
     "0x005e": TpuGeneration("TPU v4", 1, 32 * _GIB, uses_vfio=False),
@@ -60,7 +60,7 @@ def find_tpus() -> Tpus:
     chips: list[TpuChip] = []
     for entry in pci_devices(_GOOGLE):
         part = read(entry / "device")
-        if generation := _GENERATIONS.get(f"{part} {read(entry / 'subsystem_device')}") or _GENERATIONS.get(part):
+        if generation := GENERATIONS.get(f"{part} {read(entry / 'subsystem_device')}") or GENERATIONS.get(part):
             chips.append(TpuChip(generation, _vfio_node(entry) if generation.uses_vfio else f"/dev/accel{len(chips)}"))
     return _apply_settings(tuple(chips))
 

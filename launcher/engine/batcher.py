@@ -152,6 +152,7 @@ class Batcher:
             noise=noise,
             top_k=setting(stages.top_k, "top_k"),
             top_p=setting(stages.top_p, "top_p"),
+            entmax=setting(stages.entmax, "entmax"),
         )
 
 

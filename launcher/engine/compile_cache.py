@@ -15,6 +15,8 @@ from launcher.model.kernels.cpu.target import CPU_FEATURES, CPU_NAME
 
 
 def compile_or_recall(lowered: jax.stages.Lowered, mesh: Mesh) -> jax.stages.Compiled:
+    if mesh.is_multi_process:  # processes may compile together, and would wait for one that found it cached
+        return lowered.compile()
     devices, folder = list(mesh.devices.flat), cache_folder("programs")
     key = fingerprint(
         lowered.as_text(),

@@ -25,7 +25,8 @@ class Completion:
 class Draft:
     """A completion in the making."""
 
-    def __init__(self, prompt: list[int], sample: int, rules: PromptRules) -> None:
+    def __init__(self, prompt: list[int], sample: int, rules: PromptRules, chance: int) -> None:
+        """`chance` is a fresh random number, which stands in for a seed that was not given."""
         generation, vocabulary = rules.generation, rules.vocabulary
         self.generation = generation
         self.tokens = list(prompt)  # the prompt, then what has been generated
@@ -38,8 +39,10 @@ class Draft:
         self._logprobs: list[float] = []
         self._end_tokens = () if generation.ignore_eos else vocabulary.end_tokens
         # A seeded draw depends on the prompt and not on its place, so no batch, order or resume changes it.
-        identity = hashlib.sha256(f"{generation.seed} {sample} {prompt}".encode()).digest()
-        self.random = np.random.default_rng(None if generation.seed is None else int.from_bytes(identity))
+        seed = chance if generation.seed is None else generation.seed
+        self.random = np.random.default_rng(
+            int.from_bytes(hashlib.sha256(f"{seed} {sample} {prompt}".encode()).digest())
+        )
 
     def accept(self, token: int, logprob: float) -> None:
         if token in self._end_tokens:

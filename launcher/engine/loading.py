@@ -1,128 +1,145 @@
-"""Reads the checkpoint onto the mesh, one tensor at a time.
+"""Reads the checkpoint onto the mesh, one matrix at a time. A process reads only its own devices' slices.
 
 Each array of the result is the devices' own blocks stacked along its first axis. So one sharding describes
 them all, whatever layout the kernels keep inside a block.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
-import ml_dtypes
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from launcher.checkpoints.tensor import Tensor
+from launcher.checkpoints.tensor import Piece, Tensor, rounded, same_values
+from launcher.engine.peers import Peers
+from launcher.engine.precision import as_exact_type, column_peaks, exact_types, quantised
 from launcher.mesh.axes import MESH_AXIS, MODEL, share_size, share_slice
-from launcher.model.arrays import Layer, Linear, Norm, Weights
+from launcher.model.arrays import Branch, Layer, Linear, Norm, Weights
 from launcher.model.kernels import Kernels
 from launcher.spec import ModelSpec
-
-_CHUNK_ITEMS = 1 << 20
 
 
 class WeightLoader:
     def __init__(
-        self,
-        spec: ModelSpec,
-        tensors: Mapping[str, Tensor],
-        mesh: Mesh,
-        kernels: Kernels,
-        on_progress: Callable[[float], None],
+        self, spec: ModelSpec, tensors: Mapping[str, Tensor], precision: str, mesh: Mesh, kernels: Kernels, peers: Peers
     ) -> None:
-        self._spec, self._tensors, self._mesh, self._kernels = spec, tensors, mesh, kernels
+        self._spec, self._tensors, self._precision = spec, tensors, precision
+        self._mesh, self._kernels, self._peers = mesh, kernels, peers
         self._described, self._shards = spec.tensors(), mesh.shape[MODEL]
-        self._on_progress = on_progress
-        self.bytes_by_type: Counter[str] = Counter()
+        self._own: dict[int, list[jax.Device]] = {}  # this process's devices, by their place on the model axis
+        for (_, shard), device in np.ndenumerate(mesh.devices):
+            if device.process_index == jax.process_index():
+                self._own.setdefault(shard, []).append(device)
+        self.bytes_by_type: Counter[str] = Counter()  # of one copy of the model
 
-    def load(self) -> Weights:
+    def load(self, on_progress: Callable[[float], None]) -> Weights:
         spec = self._spec
         # The tables go first: the largest tensors are mapped while little else is in memory.
-        tied = spec.tied_head or self._head_repeats_embedding()
+        tied = spec.tied_head or all(self._peers.gather(self._head_repeats_embedding()))
         embedding = self._linear("embedding", biases=["head"] if tied else [])
         head = None if tied else self._linear("head")
         positions = None if spec.rotary_dims else self._linear("positions")
         layers = []
         for index in range(spec.layers):
-            self._on_progress((index + 1) / (spec.layers + 1))
+            on_progress((index + 1) / (spec.layers + 1))
             layers.append(self._layer(f"layers.{index}"))
-        return Weights(embedding, positions, layers, self._norm("final_norm"), head)
+        return Weights(embedding, self._vector("embedding.shift"), positions, layers, self._norm("final_norm"), head)
 
     def _head_repeats_embedding(self) -> bool:
-        head, embedding = (_chunks(self._tensors[f"{name}.weight"].read().T) for name in ("head", "embedding"))
-        return all(map(np.array_equal, head, embedding))
+        tables = [self._tensors[f"{name}.weight"].transposed() for name in ("head", "embedding")]
+        shares = [share_slice(self._spec, "vocab", self._shards, shard) for shard in self._own]
+        return all(same_values(*(table[share] for table in tables)) for share in shares)
 
     def _layer(self, name: str) -> Layer:
-        return Layer(
-            attention_norm=self._norm(f"{name}.attention_norm"),
-            qkv=self._linear(f"{name}.query", f"{name}.key", f"{name}.value"),
-            attention_out=self._linear(f"{name}.attention_out"),
-            mlp_norm=None if self._spec.parallel_block else self._norm(f"{name}.mlp_norm"),
-            mlp_in=self._linear(f"{name}.mlp_in"),
-            mlp_out=self._linear(f"{name}.mlp_out"),
-        )
+        def branch(kind: str, inward: Sequence[str], weight: float = 1) -> Branch | None:
+            if f"{name}.{kind}_out.weight" not in self._described:
+                return None
+            learnt = self._tensors.get(f"{name}.{kind}_gain.weight")
+            gain = np.full(1, weight * (float(learnt.read()) if learnt else 1), np.float32)
+            return Branch(
+                self._norm(f"{name}.{kind}_norm"),
+                self._linear(*(f"{name}.{part}" for part in inward)),
+                self._linear(f"{name}.{kind}_out"),
+                None if gain == 1 else self._place(dict.fromkeys(self._own, gain)),
+            )
 
-    def _norm(self, name: str) -> Norm:
-        gain, bias = (self._tensors[f"{name}.{leaf}"].read().astype(np.float32) for leaf in ("weight", "bias"))
-        return Norm(self._place(lambda _: gain), self._place(lambda _: bias))
+        mlp = branch("mlp", ["mlp_in"], 0.5 if self._spec.macaron else 1)
+        assert mlp is not None
+        return Layer(branch("macaron", ["macaron_in"], 0.5), branch("attention", ["query", "key", "value"]), mlp)
+
+    def _norm(self, name: str) -> Norm | None:
+        gain, bias = self._vector(f"{name}.weight"), self._vector(f"{name}.bias")
+        return None if gain is None or bias is None else Norm(gain, bias)
+
+    def _vector(self, name: str) -> jax.Array | None:
+        tensor = self._tensors.get(name)
+        return self._place(dict.fromkeys(self._own, tensor.read().astype(np.float32))) if tensor else None
 
     def _linear(self, *names: str, biases: Sequence[str] | None = None) -> Linear:
         """The named matrices side by side, with their own biases or those of `biases`."""
         spec, shards = self._spec, self._shards
         input_axis, output_axis = self._described[f"{names[0]}.weight"].axes
-        inputs, outputs = share_size(spec, input_axis, shards), share_size(spec, output_axis, shards)
-        matrices = narrowed([self._tensors[f"{name}.weight"].read() for name in names])
-        self.bytes_by_type[matrices[0].dtype.name] += sum(matrix.nbytes for matrix in matrices)
+        inputs, each = share_size(spec, input_axis, shards), share_size(spec, output_axis, shards)
+        outputs, matrices = len(names) * each, [self._tensors[f"{name}.weight"] for name in names]
 
-        def weight(shard: int) -> np.ndarray:
+        def pieces(shard: int) -> list[Piece]:
             share = share_slice(spec, input_axis, shards, shard), share_slice(spec, output_axis, shards, shard)
-            return self._kernels.lay_out([matrix[share] for matrix in matrices], inputs, outputs)
+            return [
+                ((row, index * each + column), values)
+                for index, matrix in enumerate(matrices)
+                for (row, column), values in matrix[share].pieces()
+            ]
 
         def bias(shard: int) -> np.ndarray:
-            joined = np.zeros(self._kernels.padded_outputs(len(names) * outputs), np.float32)
+            joined = np.zeros(self._kernels.padded_outputs(outputs), np.float32)
             if shard and MESH_AXIS[input_axis]:  # the devices' results are summed, so only one adds the bias
                 return joined
             for index, name in enumerate(names if biases is None else biases):
                 if tensor := self._tensors.get(f"{name}.bias"):
-                    share = tensor.read()[share_slice(spec, output_axis, shards, shard)]
-                    joined[index * outputs :][: len(share)] = share
+                    share = tensor[share_slice(spec, output_axis, shards, shard)].read()
+                    joined[index * each :][: len(share)] = share
             return joined
 
-        return Linear(self._place(weight), self._place(bias), len(names) * outputs)
+        read = {shard: pieces(shard) for shard in self._own}
+        dtype, is_exact = self._type_for([values for own in read.values() for _, values in own])
+        self.bytes_by_type[dtype] += (
+            sum(matrix.nbytes // matrix.dtype.itemsize for matrix in matrices) * np.dtype(dtype).itemsize
+        )
+        scales = {shard: self._scales(own, outputs) for shard, own in read.items()} if dtype == "int8" else None
 
-    def _place(self, make_block: Callable[[int], np.ndarray]) -> jax.Array:
+        def weight(shard: int) -> np.ndarray:
+            def converted(column: int, values: np.ndarray) -> np.ndarray:
+                if scales:
+                    return quantised(values, scales[shard][column : column + values.shape[1]])
+                return as_exact_type(values, dtype) if is_exact else rounded(values, dtype, names[0])
+
+            own = ((corner, converted(corner[1], values)) for corner, values in read[shard])
+            return self._kernels.lay_out(own, inputs, outputs, np.dtype(dtype))
+
+        weights, biases_by_shard = ({shard: make(shard) for shard in self._own} for make in (weight, bias))
+        return Linear(
+            self._place(weights), self._place(biases_by_shard), outputs, self._place(scales) if scales else None
+        )
+
+    def _type_for(self, arrays: list[np.ndarray]) -> tuple[str, bool]:
+        """And whether it holds them exactly. Every process must take the same."""
+        if self._precision != "auto":
+            return self._precision, False
+        exact = set.intersection(*map(set, self._peers.gather(sorted(exact_types(arrays)))))
+        return min(exact, default="float32"), True
+
+    def _scales(self, pieces: list[Piece], outputs: int) -> np.ndarray:
+        peaks = np.zeros(self._kernels.padded_outputs(outputs), np.float32)
+        for (_, column), values in pieces:
+            own = peaks[column : column + values.shape[1]]
+            np.maximum(own, column_peaks(values), out=own)
+        return peaks / np.float32(127)
+
+    def _place(self, blocks: Mapping[int, np.ndarray]) -> jax.Array:
         """The copies along the data axis share one block on the host, and on the CPU its memory too."""
-        blocks = []
-        for shard in range(self._shards):
-            block = make_block(shard)
-            blocks += [jax.device_put(block, device, may_alias=True) for device in self._mesh.devices[:, shard]]
-        shape = (self._shards * len(block), *block.shape[1:])
-        return jax.make_array_from_single_device_arrays(shape, NamedSharding(self._mesh, PartitionSpec(MODEL)), blocks)
-
-
-def narrowed(matrices: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-    """The same values in the narrowest type that holds every one exactly."""
-    if all(matrix.dtype == matrices[0].dtype and matrix.itemsize == 2 for matrix in matrices):
-        return matrices
-    matrices = [matrix.astype(np.float32, copy=False) for matrix in matrices]
-
-    def every_chunk(holds: Callable[[np.ndarray], bool]) -> bool:
-        return all(all(map(holds, _chunks(_in_memory_order(matrix)))) for matrix in matrices)
-
-    if every_chunk(lambda chunk: not np.bitwise_or.reduce(chunk.view(np.uint32), axis=None) & 0xFFFF):
-        return [matrix[..., None].view(ml_dtypes.bfloat16)[..., 1] for matrix in matrices]  # the high halves
-    with np.errstate(over="ignore"):
-        if every_chunk(lambda chunk: np.array_equal(chunk.astype(np.float16), chunk)):
-            return [matrix.astype(np.float16) for matrix in matrices]
-    return matrices
-
-
-def _in_memory_order(matrix: np.ndarray) -> np.ndarray:
-    return matrix.T if matrix.strides[0] < matrix.strides[1] else matrix
-
-
-def _chunks(matrix: np.ndarray) -> Iterator[np.ndarray]:
-    """One row first, since most checks fail at once."""
-    yield matrix[:1]
-    rows = max(1, _CHUNK_ITEMS // matrix.shape[1])
-    yield from (matrix[start : start + rows] for start in range(1, len(matrix), rows))
+        placed = [
+            jax.device_put(blocks[shard], device, may_alias=True) for shard, own in self._own.items() for device in own
+        ]
+        shape = (self._shards * len(placed[0]), *placed[0].shape[1:])
+        return jax.make_array_from_single_device_arrays(shape, NamedSharding(self._mesh, PartitionSpec(MODEL)), placed)

@@ -4,85 +4,85 @@ import contextlib
 import logging
 import os
 import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from launcher.checks.gate import ON_THE_CPU
+from launcher.devices.device import Device, Platform
 from launcher.devices.sysroot import sysroot
+from launcher.engine.peers import Peers
 from launcher.errors import DeviceError, InputError, brief
-from launcher.mesh.axes import DATA, MODEL
-from launcher.mesh.planner import Plan
 
 if TYPE_CHECKING:
-    from jax.sharding import Mesh
-
     from launcher.model.kernels import Kernels
 
 log = logging.getLogger(__name__)
 
-_GPU_SLACK_BYTES = 512 << 20  # for workspaces and fragmentation
+_MARGIN = 1.2  # for workspaces and fragmentation
 _SHARED_BELOW = 0.9  # a card with less of its memory free is someone else's too
 
 
-def start_mesh(plan: Plan) -> "Mesh":
-    """A program that imported JAX itself keeps its own settings."""
-    backend = plan.devices[0].backend
+def start_devices(devices: Sequence[Device], need_bytes: int | None, peers: Peers) -> list[Any]:
+    """JAX's own objects for these devices of this host. A program that imported JAX itself keeps its settings."""
+    first, backend = devices[0], devices[0].backend
     if backend == "tpu" and sysroot():
         raise DeviceError(f"LAUNCH_SYSROOT shows another host's TPU, which is never started. Unset it. {ON_THE_CPU}")
     is_ours = "jax" not in sys.modules
     if is_ours:
-        for name, value in runtime_settings(plan).items():
+        for name, value in runtime_settings(devices, need_bytes).items():
             os.environ.setdefault(name, value)
     import jax
 
     if is_ours:
         # Naming the backend makes JAX raise its error, where it would otherwise take the CPU.
         jax.config.update("jax_platforms", "cpu" if backend == "cpu" else f"{backend},cpu")
-        jax.config.update("jax_cpu_enable_async_dispatch", plan.mesh.size > 1)
-        if plan.devices[0].platform == "gpu":  # leaves no context on the cards that we do not use
-            jax.config.update(f"jax_{backend}_visible_devices", ",".join(str(each.index) for each in plan.devices))
-    if backend == "cpu" and plan.mesh.size > max(1, jax.config.values["jax_num_cpu_devices"]):
-        with contextlib.suppress(RuntimeError):  # JAX has started: `confirm` says so if it matters
-            jax.config.update("jax_num_cpu_devices", plan.mesh.size)
+        jax.config.update("jax_cpu_enable_async_dispatch", len(devices) > 1)
+        if first.platform == "gpu":  # leaves no context on the cards that we do not use
+            jax.config.update(f"jax_{backend}_visible_devices", ",".join(str(each.index) for each in devices))
+    if backend == "cpu" and len(devices) > max(1, jax.config.values["jax_num_cpu_devices"]):
+        with contextlib.suppress(RuntimeError):  # JAX has started: `_confirmed` says so if it matters
+            jax.config.update("jax_num_cpu_devices", len(devices))
+    if peers.cluster and not jax.distributed.is_initialized():
+        peers.join(tuple(devices))
     try:
-        started = jax.devices(backend)
+        started = jax.local_devices(backend=backend)
     except (RuntimeError, AssertionError) as error:
         way_on = "" if backend == "cpu" else f" {ON_THE_CPU}"
         raise DeviceError(f"JAX cannot start on {backend}: {error}\n`launch doctor` may say why.{way_on}") from error
-    return jax.sharding.Mesh(np.array(confirm(plan, started)).reshape(plan.mesh.data, -1), (DATA, MODEL))
+    if peers.cluster and first.platform == "gpu":  # JAX may have dealt this process only some of the cards
+        devices = [
+            device for device in devices if device.index in {each.local_hardware_id for each in started}
+        ] or devices
+    return _confirmed(devices, started)
 
 
-def runtime_settings(plan: Plan) -> dict[str, str]:
-    first = plan.devices[0]
-    if first.platform == "cpu":
-        return {"PJRT_NPROC": "1"} if _uses_cpu_kernels(plan) else {}  # XLA's threads would compete with the kernels'
-    if first.platform == "tpu":
+def runtime_settings(devices: Sequence[Device], need_bytes: int | None) -> dict[str, str]:
+    if devices[0].platform == "cpu":  # XLA's threads would compete with the kernels'
+        return {"PJRT_NPROC": "1"} if _uses_cpu_kernels("cpu") else {}
+    if devices[0].platform == "tpu":
         return {}
     # JAX would reserve 75% of each card at once. We grow on demand, and on a shared card only to the plan's need.
     share = 0.95
-    if any(device.free_bytes < _SHARED_BELOW * device.memory_bytes for device in plan.devices):
-        need = 1.1 * plan.largest_need() + _GPU_SLACK_BYTES
-        share = min(share, max(min(need, device.free_bytes) / device.memory_bytes for device in plan.devices))
+    if need_bytes and any(device.free_bytes < _SHARED_BELOW * device.memory_bytes for device in devices):
+        share = min(share, max(min(_MARGIN * need_bytes, each.free_bytes) / each.memory_bytes for each in devices))
     settings = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     if not os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION"):  # the older name: JAX refuses both at once
         settings["XLA_CLIENT_MEM_FRACTION"] = f"{share:.4f}"
     return settings
 
 
-def confirm(plan: Plan, started: list[Any]) -> list[Any]:
-    """JAX's own objects for the planned devices."""
-    first = plan.devices[0]
-    by_index = {each.local_hardware_id if first.platform == "gpu" else n: each for n, each in enumerate(started)}
-    found = [by_index.get(device.index) for device in plan.devices]
-    if any(each is None or each.platform != first.platform for each in found):
+def _confirmed(devices: Sequence[Device], started: list[Any]) -> list[Any]:
+    platform = devices[0].platform
+    by_index = {each.local_hardware_id if platform == "gpu" else n: each for n, each in enumerate(started)}
+    found = [by_index.get(device.index) for device in devices]
+    if any(each is None or each.platform != platform for each in found):
         cure = (
             f"JAX can be split only before its first use: set JAX_NUM_CPU_DEVICES={len(found)} before Python starts."
-            if first.platform == "cpu"
+            if platform == "cpu"
             else f"`launch doctor` may say why. {ON_THE_CPU}"
         )
-        raise DeviceError(f"the plan needs {len(found)} {first.platform} devices, but JAX has {started}. {cure}")
-    for device, each in zip(plan.devices, found, strict=True):
+        raise DeviceError(f"the plan needs {len(found)} {platform} devices, but JAX has {started}. {cure}")
+    for device, each in zip(devices, found, strict=True):
         # Only CUDA knows which of several unlike cards it calls the fastest.
         if device.backend == "cuda" and each and each.device_kind != device.kind:
             log.warning(
@@ -92,8 +92,8 @@ def confirm(plan: Plan, started: list[Any]) -> list[Any]:
     return found
 
 
-def choose_kernels(plan: Plan) -> "Kernels":
-    if _uses_cpu_kernels(plan):
+def choose_kernels(platform: Platform) -> "Kernels":
+    if _uses_cpu_kernels(platform):
         from launcher.model.kernels.cpu.calls import CpuKernels
 
         return CpuKernels()
@@ -102,8 +102,8 @@ def choose_kernels(plan: Plan) -> "Kernels":
     return PlainKernels()
 
 
-def _uses_cpu_kernels(plan: Plan) -> bool:
+def _uses_cpu_kernels(platform: Platform) -> bool:
     choice = os.environ.get("LAUNCH_KERNELS")
     if choice not in (None, "", "jax"):
         raise InputError(f"LAUNCH_KERNELS is {brief(choice)}. Set it to jax, or unset it.")
-    return plan.devices[0].platform == "cpu" and not choice
+    return platform == "cpu" and not choice

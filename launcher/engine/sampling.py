@@ -13,6 +13,7 @@ from jax.tree_util import register_dataclass
 from launcher.options import Generation
 
 _BITS_OF_ONE = 0x3F800000
+_ENTMAX_ALPHA = 1.3  # gpt-neo's
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Stages:
     draw: bool
     top_k: bool
     top_p: bool
+    entmax: bool
     logprob: bool
 
     @classmethod
@@ -34,6 +36,7 @@ class Stages:
             draw=bool(drawing),
             top_k=any(generation.top_k for generation in drawing),
             top_p=any(generation.top_p < 1 for generation in drawing),
+            entmax=any(generation.entmax for generation in drawing),
             logprob=any(generation.logprobs for generation in every),
         )
 
@@ -49,6 +52,7 @@ class RowSettings:
     noise: Array | None  # [2, grid_side]: standard exponential draws
     top_k: Array | None
     top_p: Array | None
+    entmax: Array | None  # 1 or 0
 
 
 def grid_side(real_size: int) -> int:
@@ -74,12 +78,31 @@ def pick_token(logits: Array, row: RowSettings, *, real_size: int, logprob: bool
     best = jnp.argmax(peaks)
     token = best * side + jnp.argmax(grid[best])
     if row.temperature is not None and row.noise is not None:
-        weights = _filtered(jnp.exp((grid - peaks[best]) / jnp.maximum(row.temperature, 1e-20)), row)
+        tempered = (grid - peaks[best]) / jnp.maximum(row.temperature, 1e-20)
+        weights = jnp.exp(tempered)
+        if row.entmax is not None:
+            weights = jnp.where(row.entmax > 0, _entmax(tempered), weights)
+        weights = _filtered(weights, row)
         # The largest of weight / Exp(1) is a draw by weight. Unlike a search of the running sum, it rarely
         # changes when another device rounds the logits differently.
         line = jnp.argmax(weights.sum(1) / row.noise[0])
         token = jnp.where(row.temperature > 0, line * side + jnp.argmax(weights[line] / row.noise[1]), token)
     return token, jnp.where(jnp.isfinite(logits.sum()), token_logprob(logits, token) if logprob else 0.0, jnp.nan)
+
+
+def _entmax(scores: Array) -> Array:
+    """Weights in proportion to max(0, (alpha - 1) * score - cut) ** (1 / (alpha - 1)), with the cut at which
+    those sum to 1. The largest score is 0, which puts the cut in [-1, 0]."""
+
+    def weights_at(cut: Array) -> Array:
+        return jnp.maximum((_ENTMAX_ALPHA - 1) * scores - cut, 0) ** (1 / (_ENTMAX_ALPHA - 1))
+
+    def halve(step: Array, cut: Array) -> Array:
+        higher = cut + 0.5 ** (step + 1)
+        return jnp.where(weights_at(higher).sum() >= 1, higher, cut)
+
+    weights = weights_at(jax.lax.fori_loop(0, 24, halve, jnp.float32(-1)))
+    return weights / weights.max()
 
 
 def _filtered(weights: Array, row: RowSettings) -> Array:

@@ -1,40 +1,105 @@
-"""From a checked plan to a loaded model. Importing this module does not import JAX."""
+"""From checked options to a loaded model. Importing this module does not import JAX."""
 
+import contextlib
 import logging
+import socket
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from contextlib import AbstractContextManager
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from launcher.cache import fingerprint
+from launcher.checks.fit import fitting_plan
 from launcher.checks.preflight import Preflight
-from launcher.devices.device import summarize
-from launcher.engine.runtime import choose_kernels, start_mesh
+from launcher.devices.device import Device, summarize
+from launcher.engine.peers import Peers
+from launcher.engine.runtime import choose_kernels, start_devices
+from launcher.errors import InputError
+from launcher.mesh.axes import DATA, MODEL
 from launcher.mesh.memory import format_bytes
 from launcher.mesh.planner import Plan
+from launcher.mesh.shapes import Work
 
 if TYPE_CHECKING:
     from launcher.engine.model import Model
 
 log = logging.getLogger(__name__)
 
+Progress = Callable[[str], AbstractContextManager[Callable[[float], None]]]
 
-def start_model(preflight: Preflight, plan: Plan, on_progress: Callable[[float], None] = lambda _: None) -> "Model":
-    spec, started = plan.spec, time.perf_counter()
-    log.info(
-        "model: %s, %d layers of width %d, from %s", spec.family, spec.layers, spec.width, preflight.source.checkpoint
-    )
-    log.info("devices: %s (%s)", plan.devices[0].platform, summarize(plan.devices))
-    log.info("mesh: %s", plan.mesh)
-    mesh = start_mesh(plan)
+
+def start_model(
+    preflight: Preflight,
+    work: Work | None = None,
+    identity: object = None,
+    progress: Progress = lambda _: contextlib.nullcontext(lambda _: None),
+) -> "Model":
+    """`identity` stands for the work itself, which the processes of one run must share."""
+    peers = Peers.of(preflight.run)
+    if peers.cluster:
+        plan, devices = _plan_together(preflight, peers, work, identity)
+        _announce(preflight, plan)
+    else:
+        plan = preflight.plan(work)
+        _announce(preflight, plan)
+        devices = start_devices(plan.devices, plan.largest_need(work or Work(10**6, preflight.context, True)), peers)
+
+    from jax.sharding import Mesh
 
     from launcher.engine.loading import WeightLoader
     from launcher.engine.model import Model
     from launcher.engine.programs import Programs
     from launcher.model.transformer import Transformer
 
-    kernels = choose_kernels(plan)
-    loader = WeightLoader(spec, preflight.tensors, mesh, kernels, on_progress)
-    programs = Programs(Transformer(spec, kernels), loader.load(), mesh, preflight.vocabulary.real_size)
+    spec, precision, started = preflight.spec, preflight.run.precision, time.perf_counter()
+    mesh = Mesh(np.array(devices).reshape(plan.mesh.data, -1), (DATA, MODEL))
+    with progress("loading") as report:
+        kernels = choose_kernels(plan.platform)
+        loader = WeightLoader(spec, preflight.tensors, precision, mesh, kernels, peers)
+        programs = Programs(Transformer(spec, kernels), loader.load(report), mesh, preflight.vocabulary.real_size)
     stored = ", ".join(f"{format_bytes(count)} as {name}" for name, count in loader.bytes_by_type.most_common())
-    log.info("precision: auto (weights unchanged, %s; float32 arithmetic)", stored)
+    change = "unchanged" if precision == "auto" else "rounded"
+    log.info("precision: %s (weights %s, %s; float32 arithmetic)", precision, change, stored)
     log.info("loaded in %.1f s", time.perf_counter() - started)
-    return Model(programs, plan, preflight.vocabulary, loader.bytes_by_type.total())
+    return Model(programs, plan, preflight.vocabulary, loader.bytes_by_type.total(), peers)
+
+
+def _announce(preflight: Preflight, plan: Plan) -> None:
+    spec = preflight.spec
+    log.info(
+        "model: %s, %d layers of width %d, from %s", spec.family, spec.layers, spec.width, preflight.source.checkpoint
+    )
+    log.info("devices: %s (%s)", plan.platform, summarize(plan.devices))
+    log.info("mesh: %s", plan.mesh)
+
+
+def _plan_together(preflight: Preflight, peers: Peers, work: Work | None, identity: object) -> tuple[Plan, list[Any]]:
+    """Each process tells the others its devices, and all reach the same plan."""
+    demand = preflight.demand(work or Work(preflight.run.batch or 1, preflight.context), fetch=True)
+    found = preflight.on_free_devices(lambda _, devices: devices)
+    started = start_devices(found, None, peers)
+
+    import jax
+
+    by_index = {device.index: device for device in found}
+    own = found if len(found) == len(started) else [by_index[each.local_hardware_id] for each in started]
+    run = preflight.run.precision, demand.mesh, demand.batch, demand.context
+    job = fingerprint(preflight.spec, preflight.source.checkpoint.step, run, demand.work, identity, found[0].backend)
+    told = peers.gather({
+        "host": socket.gethostname(),
+        "devices": [asdict(replace(device, index=each.id)) for device, each in zip(own, started, strict=True)],
+        "job": job,
+    })  # fmt: skip
+    if odd := [number for number, each in enumerate(told) if each["job"] != told[0]["job"]]:
+        raise InputError(
+            f"process {odd[0]} has another model, other options or other prompts than process 0. Give all the same, "
+            "or add --processes 1 to run each alone."
+        )
+    hosts = list(dict.fromkeys(each["host"] for each in told))
+    devices = [Device(**device | {"host": hosts.index(each["host"])}) for each in told for device in each["devices"]]
+    plan = fitting_plan(demand, devices, every_device=True).plan
+    by_id = {each.id: each for each in jax.devices(found[0].backend)}
+    return plan, [by_id[device.index] for device in plan.devices]

@@ -1,31 +1,73 @@
 """Estimates of the bytes that each device holds."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass
 
+from launcher.devices.device import Platform
 from launcher.mesh.axes import share_size
 from launcher.mesh.shapes import WorkShape
-from launcher.spec import ModelSpec
+from launcher.spec import Axis, ModelSpec
 
-_FLOAT32 = 4
-
-
-def weight_bytes(spec: ModelSpec, item_bytes: Mapping[str, int], shards: int) -> int:
-    """`item_bytes` is the width of each matrix's type. Biases and norms are always float32."""
-    return sum(
-        math.prod(share_size(spec, axis, shards) for axis in tensor.axes)
-        * (item_bytes[name] if len(tensor.axes) > 1 else _FLOAT32)
-        for name, tensor in spec.tensors().items()
-    )
+FLOAT32 = 4
+# Python, JAX, the tokenizer and compiled code on the host, as measured; a guess for an accelerator's own context.
+RUNTIME_BYTES: dict[Platform, int] = {"cpu": 300_000_000, "gpu": 500_000_000, "tpu": 250_000_000}
 
 
-def working_bytes(spec: ModelSpec, shape: WorkShape, shards: int) -> int:
-    """The key-value cache, and the activations of the largest step: one that scores a prompt."""
-    features = share_size(spec, "heads", shards)
-    cache = 2 * shape.slots * features * sum(map(shape.cache_length, spec.windows))
-    scores = features // spec.head_dim * shape.capacity
-    row = 2 * spec.vocab_size + 2 * spec.width + 4 * features + share_size(spec, "mlp", shards) + scores
-    return _FLOAT32 * (cache + shape.prefill_rows * row)
+@dataclass(frozen=True)
+class Memory:
+    weights: int
+    cache: int
+    activations: int
+    runtime: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.cache + self.activations + self.runtime
+
+
+class Footprint:
+    """A model's sizes, grouped so that each mesh takes only a few sums."""
+
+    def __init__(self, spec: ModelSpec, stored_bytes: Mapping[str, int], most_bytes: int) -> None:
+        """A matrix's weights take `stored_bytes` each in the file, and at most `most_bytes` once loaded."""
+        self.spec, self.windows, self._stored_bytes = spec, Counter(spec.windows), stored_bytes
+        self._groups = Counter[tuple[tuple[Axis, ...], int]]()
+        self.largest_stored = 0
+        for name, tensor in spec.tensors().items():
+            self._groups[tensor.axes, min(stored_bytes[name], most_bytes) if len(tensor.axes) > 1 else FLOAT32] += 1
+            self.largest_stored = max(self.largest_stored, math.prod(tensor.shape) * stored_bytes[name])
+        self._weights: dict[int, int] = {}
+
+    def at_width(self, most_bytes: int) -> "Footprint":
+        return Footprint(self.spec, self._stored_bytes, most_bytes)
+
+    def weights(self, shards: int) -> int:
+        if shards not in self._weights:
+            self._weights[shards] = sum(
+                count * item_bytes * math.prod(share_size(self.spec, axis, shards) for axis in axes)
+                for (axes, item_bytes), count in self._groups.items()
+            )
+        return self._weights[shards]
+
+    def memory(self, shape: WorkShape, shards: int, platform: Platform, scoring: bool, runtime: int) -> Memory:
+        spec, features = self.spec, share_size(self.spec, "heads", shards)
+        positions = sum(count * shape.cache_length(window) for window, count in self.windows.items())
+        row = 4 * spec.width + 4 * features + share_size(spec, "mlp", shards)
+        if platform != "cpu":  # the CPU kernels never hold all the scores
+            row += 2 * features // spec.head_dim * shape.capacity
+        logit_rows = 3 * shape.slots + (2 * shape.prefill_rows if scoring else 0)
+        return Memory(
+            weights=self.weights(shards),
+            cache=FLOAT32 * 2 * shape.slots * features * positions,
+            activations=FLOAT32 * (shape.prefill_rows * row + logit_rows * spec.vocab_size),
+            runtime=runtime,
+        )
+
+    def host_peak_while_loading(self) -> int:
+        """One tensor as stored and as laid out. On the CPU, the largest comes first, so little else is there."""
+        return RUNTIME_BYTES["cpu"] + 2 * self.largest_stored
 
 
 def format_bytes(count: float) -> str:

@@ -1,97 +1,148 @@
-"""Chooses a mesh for the devices at hand, and how much work fits on it."""
+"""Lists the legal meshes, and takes the fastest that fits."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 
-from launcher.devices.device import Device
+from launcher.devices.catalogue import Speed, speed_of
+from launcher.devices.device import Device, Platform
 from launcher.errors import DeviceError
 from launcher.mesh.axes import MeshShape
-from launcher.mesh.memory import format_bytes, weight_bytes, working_bytes
-from launcher.mesh.shapes import WorkShape
-from launcher.spec import ModelSpec
+from launcher.mesh.memory import RUNTIME_BYTES, Footprint, Memory, format_bytes
+from launcher.mesh.shapes import Work, WorkShape
+from launcher.mesh.timing import StepTime, step_time
 
-# Sequences at once. Past these a step is bound by arithmetic, and a larger batch only takes memory.
-_DEFAULT_BATCH = {"cpu": 16, "gpu": 64, "tpu": 64}
-_USABLE_MEMORY = 0.9  # the rest is for the runtime and for what the estimate misses
+# Sequences at once on each copy of the model. Past these, a step is bound by arithmetic.
+_DEFAULT_SLOTS = {"cpu": 16, "gpu": 64, "tpu": 64}
+_USABLE_MEMORY = 0.95  # the rest is for what the estimate misses
+_WORTH_MORE_DEVICES = 1.05  # the estimate cannot tell smaller gains
+
+_Group = tuple[int, list[Device]]  # the devices of one copy of the model, after the least free memory among them
+
+
+@dataclass(frozen=True)
+class Demand:
+    footprint: Footprint
+    work: Work
+    context: int
+    batch: int | None = None  # the most sequences in flight, over all copies
+    mesh: MeshShape | None = None
+    whole_batch: bool = False  # if not, a run makes do with as many sequences as fit
 
 
 @dataclass(frozen=True)
 class Plan:
-    spec: ModelSpec
-    devices: tuple[Device, ...]  # those that the mesh uses, in its order
+    demand: Demand
     mesh: MeshShape
-    batch: int  # the most sequences in flight, over all copies of the model
-    context: int
-    longest: int  # the most tokens that a sequence is expected to reach
-    weight_bytes: int  # on each device
+    groups: Sequence[_Group] = field(repr=False)  # the mesh takes the first of these, one for each copy
+    platform: Platform
+    budget: int  # bytes, on its fullest device
+    runtime_bytes: int
+    speed: Speed
+    across_hosts: bool  # whether a copy of the model spans hosts
 
     @property
-    def budget(self) -> int:
-        return int(_USABLE_MEMORY * min(device.free_bytes for device in self.devices))
+    def devices(self) -> tuple[Device, ...]:
+        return tuple(device for _, group in self.groups[: self.mesh.data] for device in group)
 
-    def bytes_per_device(self, shape: WorkShape) -> int:
-        return self.weight_bytes + working_bytes(self.spec, shape, self.mesh.model)
+    def memory(self, shape: WorkShape, scoring: bool) -> Memory:
+        return self.demand.footprint.memory(shape, self.mesh.model, self.platform, scoring, self.runtime_bytes)
 
-    def smallest_need(self, longest: int) -> int:
-        return self.bytes_per_device(WorkShape.for_work(1, 1, longest, self.context))
-
-    def largest_need(self) -> int:
-        """With the whole batch at its longest, or as much of that as fits."""
-        shape = WorkShape.for_work(self.batch, -(-self.batch // self.mesh.data), self.longest, self.context)
-        return min(self.budget, self.bytes_per_device(shape))
-
-    def require_room(self, longest: int) -> None:
-        """Raises unless one sequence of this length fits."""
-        if (need := self.smallest_need(longest)) > self.budget:
-            other = "" if self.devices[0].platform == "cpu" else ", or --devices cpu"
-            raise DeviceError(
-                f"the model needs {format_bytes(need)} on each device of the mesh {self.mesh} "
-                f"({format_bytes(self.weight_bytes)} of it weights), but {self.devices[0].kind} has "
-                f"{format_bytes(self.budget)} to spare. Free some memory, or use shorter sequences or more "
-                f"devices{other}."
-            )
-
-    def shape_for(self, sequences: int, longest: int) -> WorkShape:
-        """The step of the ladder for this work, with fewer slots if memory is short."""
-        self.require_room(longest)
-        copies = self.mesh.data
-        shape = WorkShape.for_work(-(-sequences // copies), -(-self.batch // copies), longest, self.context)
-        while self.bytes_per_device(shape) > self.budget:
+    def fitted_shape(self, work: Work) -> WorkShape:
+        """The step of the ladder for this work, with fewer slots if memory is short. Even one may not fit."""
+        demand, copies = self.demand, self.mesh.data
+        most = -(-demand.batch // copies) if demand.batch else _DEFAULT_SLOTS[self.platform]
+        shape = WorkShape.for_work(-(-work.sequences // copies), most, work.longest, demand.context)
+        while shape.slots > 1 and not demand.whole_batch and self.memory(shape, work.scoring).total > self.budget:
             shape = replace(shape, slots=shape.slots // 2)
         return shape
 
+    def largest_need(self, work: Work) -> int:
+        return self.memory(self.fitted_shape(work), work.scoring).total
 
-def make_plan(
-    spec: ModelSpec,
-    item_bytes: Mapping[str, int],
-    devices: Sequence[Device],
-    *,
-    mesh: MeshShape | None,
-    batch: int | None,
-    context: int,
-    longest: int | None,
-) -> Plan:
-    """Takes `mesh` if given. Otherwise uses every device, splitting the model as far as its heads divide evenly,
-    or further if that does not fit. `longest` is None if the work is not yet known."""
-    count = len(devices)
-    if mesh is not None and mesh.size > count:
+    def shape_for(self, work: Work) -> WorkShape:
+        shape = self.fitted_shape(work)
+        if (need := self.memory(shape, work.scoring).total) > self.budget:
+            raise DeviceError(
+                f"a sequence of {work.longest} tokens needs {format_bytes(need)} on each device, but there is "
+                f"{format_bytes(self.budget)} to spare. Use shorter sequences, or free some memory and load again."
+            )
+        return shape
+
+
+@dataclass(frozen=True)
+class Candidate:
+    plan: Plan
+    shape: WorkShape
+    memory: Memory
+    step: StepTime
+    seconds: float  # to give every sequence one more token
+
+    @property
+    def shortfall(self) -> int:
+        return max(0, self.memory.total - self.plan.budget)
+
+
+def rank_meshes(demand: Demand, devices: Sequence[Device], *, every_device: bool = False) -> list[Candidate]:
+    """The choice first, then the others that fit from the fastest, then the rest from the nearest to fitting."""
+    candidates = [_estimate(plan) for plan in _legal_plans(demand, devices, every_device)]
+    candidates.sort(key=lambda each: (each.shortfall, each.seconds))
+    best = candidates[0]
+    as_good = (each for each in candidates if not each.shortfall and each.seconds <= _WORTH_MORE_DEVICES * best.seconds)
+    choice = min(as_good, key=lambda each: each.plan.mesh.size, default=best)
+    return [choice, *(each for each in candidates if each is not choice)]
+
+
+def _estimate(plan: Plan) -> Candidate:
+    work, mesh = plan.demand.work, plan.mesh
+    shape, each_copy = plan.fitted_shape(work), -(-work.sequences // mesh.data)
+    step = step_time(
+        plan.demand.footprint,
+        plan.speed,
+        rows=min(shape.slots, each_copy),
+        longest=work.longest,
+        shards=mesh.model,
+        local_devices=min(mesh.size, 8),
+        across_hosts=plan.across_hosts,
+    )
+    return Candidate(plan, shape, plan.memory(shape, work.scoring), step, step.total * max(1, each_copy / shape.slots))
+
+
+def _legal_plans(demand: Demand, devices: Sequence[Device], every_device: bool) -> Iterator[Plan]:
+    count, asked = len(devices), demand.mesh
+    if asked and (asked.size > count or (every_device and asked.size < count)):
+        rule = "The processes of one run use all their devices" if every_device else "Use a smaller mesh"
         raise DeviceError(
-            f"--mesh {mesh} needs {mesh.size} devices, but there are {count}. Use a smaller mesh, leave --mesh "
-            f"out, or try it on virtual devices with --devices cpu:{mesh.size}."
+            f"--mesh {asked} needs {asked.size} devices, but there are {count}. {rule}, or leave --mesh out. "
+            f"--devices cpu:{asked.size} tries it on virtual devices."
         )
-    widths = [width for width in range(1, count + 1) if count % width == 0]
-    even = max(width for width in widths if spec.heads % width == 0)
-    for candidate in [mesh] if mesh else [MeshShape(count // width, width) for width in widths if width >= even]:
-        plan = Plan(
-            spec,
-            tuple(devices[: candidate.size]),
-            candidate,
-            batch or _DEFAULT_BATCH[devices[0].platform] * candidate.data,
-            context,
-            longest or context,
-            weight_bytes(spec, item_bytes, candidate.model),
-        )
-        if plan.smallest_need(plan.longest) <= plan.budget:
-            break
-    plan.require_room(longest or 1)
-    return plan
+    by_host = sorted(devices, key=lambda device: (device.host, -device.free_bytes))
+    hosts = [list(own) for _, own in groupby(by_host, key=lambda device: device.host)]
+    speed = min(map(speed_of, {device.kind: device for device in devices}.values()), key=lambda each: each.memory_bytes)
+    runtime = RUNTIME_BYTES[devices[0].platform] // (len(hosts[0]) if devices[0].platform == "cpu" else 1)
+    # Past its head count a model gains little from more shards, as attention is then padding.
+    widest = count if every_device else min(count, max(demand.footprint.spec.heads, len(hosts[0])))
+    for width in [asked.model] if asked else range(1, widest + 1):
+        inside, across = _copies(hosts, width), _copies([by_host], width)
+        for data in [asked.data] if asked else _useful_copy_counts(demand, len(across), every_device):
+            if every_device and data * width < count:
+                continue
+            copies = inside if data <= len(inside) else across
+            budget = int(_USABLE_MEMORY * copies[data - 1][0])
+            yield Plan(
+                demand, MeshShape(data, width), copies, devices[0].platform, budget, runtime, speed, copies is across
+            )
+
+
+def _copies(hosts: list[list[Device]], width: int) -> list[_Group]:
+    """Groups of `width` devices within a host, roomiest first."""
+    groups = (own[start : start + width] for own in hosts for start in range(0, len(own) - width + 1, width))
+    return sorted(((min(each.free_bytes for each in group), group) for group in groups), key=lambda copy: -copy[0])
+
+
+def _useful_copy_counts(demand: Demand, most: int, every_device: bool) -> list[int]:
+    """For each number of sequences on a copy, the fewest copies that give it."""
+    if every_device:
+        return [most]
+    sequences = min(demand.work.sequences, demand.batch or demand.work.sequences)
+    return sorted({-(-sequences // -(-sequences // data)) for data in range(1, min(most, sequences) + 1)})

@@ -12,6 +12,15 @@ def round_up(value: int, multiple: int) -> int:
 
 
 @dataclass(frozen=True)
+class Work:
+    """What a run has to do."""
+
+    sequences: int
+    longest: int  # the most tokens that a sequence reaches
+    scoring: bool = False  # whether every prompt token needs logits
+
+
+@dataclass(frozen=True)
 class WorkShape:
     """What one copy of the model works on at a time."""
 
@@ -37,4 +46,4 @@ class WorkShape:
         """A local layer reuses its cache as a ring: it needs only its window and one step's new tokens."""
         if window is None:
             return self.capacity
-        return min(self.capacity, round_up(window + self.prefill_rows, _CACHE_BLOCK))
+        return min(self.capacity, round_up(window + self.prefill_rows, _CACHE_BLOCK)) if window else 0

@@ -12,6 +12,7 @@ class Linear:
     weight: Array  # [inputs, outputs] in the kernels' own layout, and in the narrowest exact type
     bias: Array  # float32, padded as the kernels pad the outputs
     outputs: int = field(metadata={"static": True})
+    scale: Array | None = None  # of each output, for int8 weights; padded as the bias is
 
 
 @register_dataclass
@@ -23,22 +24,31 @@ class Norm:
 
 @register_dataclass
 @dataclass(frozen=True)
+class Branch:
+    """What a layer adds to its input: attention, or an MLP."""
+
+    norm: Norm | None
+    inward: Linear  # for attention: this device's queries, then its keys, then its values
+    outward: Linear
+    gain: Array | None  # [1]
+
+
+@register_dataclass
+@dataclass(frozen=True)
 class Layer:
-    attention_norm: Norm
-    qkv: Linear  # this device's queries, then its keys, then its values
-    attention_out: Linear
-    mlp_norm: Norm | None  # a parallel block has one norm
-    mlp_in: Linear
-    mlp_out: Linear
+    macaron: Branch | None
+    attention: Branch | None
+    mlp: Branch
 
 
 @register_dataclass
 @dataclass(frozen=True)
 class Weights:
     embedding: Linear  # [width, vocabulary]
+    shift: Array | None  # [width], added to every embedding
     positions: Linear | None  # [width, context]; absent with rotary positions
     layers: list[Layer]
-    final_norm: Norm
+    final_norm: Norm | None
     head: Linear | None  # absent when the embedding serves
 
 
@@ -72,3 +82,6 @@ class Batch:
     @property
     def live(self) -> Array:
         return self.run_starts[-1:]
+
+
+Cache = list[LayerCache | None]  # None for a layer without attention

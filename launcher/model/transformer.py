@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from launcher.mesh.axes import MODEL
-from launcher.model.arrays import Batch, Layer, LayerCache, Weights
+from launcher.model.arrays import Batch, Branch, Cache, Layer, LayerCache, Linear, Norm, Weights
 from launcher.model.kernels import Kernels
 from launcher.spec import ModelSpec
 
@@ -18,7 +18,7 @@ class Transformer:
     spec: ModelSpec
     kernels: Kernels
 
-    def hidden_states(self, weights: Weights, cache: list[LayerCache], batch: Batch) -> tuple[Array, list[LayerCache]]:
+    def hidden_states(self, weights: Weights, cache: Cache, batch: Batch) -> tuple[Array, Cache]:
         """The last layer's output [rows, width], and the cache with the batch's tokens added."""
         x = self._embed(weights, batch)
         turns = self._rotary_turns(batch.positions) if self.spec.rotary_dims else None
@@ -32,7 +32,7 @@ class Transformer:
     @jax.named_scope("head")
     def logits(self, weights: Weights, hidden: Array, live: Array) -> Array:
         """[rows, vocab_size], whole on every device of the model axis."""
-        x = self.kernels.normalize(hidden, weights.final_norm, self.spec.norm_epsilon, live)
+        x = self._normalize(hidden, weights.final_norm, live)
         logits = self.kernels.linear(x, weights.head or weights.embedding, live)
         if _is_split():
             logits = jax.lax.all_gather(logits, MODEL, axis=1, tiled=True)
@@ -41,28 +41,50 @@ class Transformer:
     @jax.named_scope("embed")
     def _embed(self, weights: Weights, batch: Batch) -> Array:
         owner, column = jnp.divmod(batch.tokens, weights.embedding.outputs)
-        x = self.kernels.look_up(weights.embedding, column)
+        x = self._look_up(weights.embedding, column)
         if _is_split():
             x = jax.lax.psum(jnp.where(owner[:, None] == jax.lax.axis_index(MODEL), x, 0), MODEL)
-        return x if weights.positions is None else x + self.kernels.look_up(weights.positions, batch.positions)
+        if weights.shift is not None:
+            x += weights.shift
+        return x if weights.positions is None else x + self._look_up(weights.positions, batch.positions)
+
+    def _look_up(self, table: Linear, columns: Array) -> Array:
+        rows = self.kernels.look_up(table, columns)
+        return rows if table.scale is None else rows * table.scale[columns, None]
 
     def _block(
-        self, x: Array, layer: Layer, cache: LayerCache, batch: Batch, turns: Array | None, window: int
-    ) -> tuple[Array, LayerCache]:
-        spec, kernels, live = self.spec, self.kernels, batch.live
-        with jax.named_scope("attention"):
-            normed = kernels.normalize(x, layer.attention_norm, spec.norm_epsilon, live)
-            qkv = kernels.linear(normed, layer.qkv, live).reshape(len(x), 3, -1, spec.head_dim)
-            if turns is not None:
-                qkv = qkv.at[:, :2, :, : spec.rotary_dims].set(_rotate(qkv[:, :2, :, : spec.rotary_dims], turns))
-            mixed, cache = kernels.attend(qkv, cache, batch, window, spec.attention_scale)
-            share = kernels.linear(mixed, layer.attention_out, live, residual=_as_share(x))
-        with jax.named_scope("mlp"):
-            if layer.mlp_norm is not None:  # a parallel block reuses `normed`, and so sums only once
-                x = _sum_shares(share)
-                normed, share = kernels.normalize(x, layer.mlp_norm, spec.norm_epsilon, live), _as_share(x)
-            inner = kernels.linear(normed, layer.mlp_in, live, activation=spec.activation)
-            return _sum_shares(kernels.linear(inner, layer.mlp_out, live, residual=share)), cache
+        self, x: Array, layer: Layer, cache: LayerCache | None, batch: Batch, turns: Array | None, window: int
+    ) -> tuple[Array, LayerCache | None]:
+        spec, live = self.spec, batch.live
+        if layer.macaron is not None:
+            x = _sum_shares(self._add_mlp(_as_share(x), x, layer.macaron, live))
+        if layer.attention is None or cache is None:
+            x = 2 * x  # gpt-neo's layers without attention add their input to itself
+        else:
+            with jax.named_scope("attention"):
+                normed = self._normalize(x, layer.attention.norm, live)
+                qkv = self.kernels.linear(normed, layer.attention.inward, live).reshape(len(x), 3, -1, spec.head_dim)
+                if turns is not None:
+                    qkv = qkv.at[:, :2, :, : spec.rotary_dims].set(_rotate(qkv[:, :2, :, : spec.rotary_dims], turns))
+                mixed, cache = self.kernels.attend(qkv, cache, batch, window, spec.attention_scale)
+                share = self._add_output(_as_share(x), mixed, layer.attention, live)
+            if spec.parallel_block:  # both branches read one norm, so the devices sum only once
+                return _sum_shares(self._add_mlp(share, normed, layer.mlp, live)), cache
+            x = _sum_shares(share)
+        return _sum_shares(self._add_mlp(_as_share(x), x, layer.mlp, live)), cache
+
+    @jax.named_scope("mlp")
+    def _add_mlp(self, share: Array, x: Array, mlp: Branch, live: Array) -> Array:
+        inner = self.kernels.linear(self._normalize(x, mlp.norm, live), mlp.inward, live, self.spec.activation)
+        return self._add_output(share, inner, mlp, live)
+
+    def _add_output(self, share: Array, inner: Array, branch: Branch, live: Array) -> Array:
+        if branch.gain is None:
+            return self.kernels.linear(inner, branch.outward, live, residual=share)
+        return share + branch.gain * self.kernels.linear(inner, branch.outward, live)
+
+    def _normalize(self, x: Array, norm: Norm | None, live: Array) -> Array:
+        return x if norm is None else self.kernels.normalize(x, norm, self.spec.norm_epsilon, live)
 
     def _rotary_turns(self, positions: Array) -> Array:
         """Cosines and sines [2, rows, 1, 1, rotary_dims / 2], of angles rounded to float32 as the original's are."""

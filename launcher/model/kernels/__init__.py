@@ -3,7 +3,7 @@
 `live` is an int32 [1] count of the leading rows that matter. Results for the other rows are undefined.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Protocol
 
@@ -14,6 +14,7 @@ from jax import Array
 from launcher.model.arrays import Batch, LayerCache, Linear, Norm
 from launcher.spec import Activation
 
+Pieces = Iterable[tuple[tuple[int, ...], np.ndarray]]  # each with its first row and column
 ACTIVATIONS: dict[Activation | None, Callable[[Array], Array]] = {
     None: lambda x: x,
     "gelu_tanh": partial(jax.nn.gelu, approximate=True),
@@ -27,8 +28,8 @@ class Kernels(Protocol):
     def padded_outputs(self, outputs: int) -> int:
         """The length of the bias that goes with a matrix of this many outputs."""
 
-    def lay_out(self, parts: Sequence[np.ndarray], inputs: int, outputs: int) -> np.ndarray:
-        """Joins matrices of one type side by side, each padded with zeros to [inputs, outputs]."""
+    def lay_out(self, pieces: Pieces, inputs: int, outputs: int, dtype: np.dtype) -> np.ndarray:
+        """The matrix [inputs, outputs] that has these pieces, and zeros elsewhere."""
 
     def cache_shapes(self, length: int, head_dim: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The shapes of one head's keys and values in one slot."""
@@ -41,7 +42,7 @@ class Kernels(Protocol):
     def linear(
         self, x: Array, layer: Linear, live: Array, activation: Activation | None = None, residual: Array | None = None
     ) -> Array:
-        """activation(x @ weight + bias) + residual, in float32."""
+        """activation(x @ weight * scale + bias) + residual, in float32."""
 
     def attend(
         self, qkv: Array, cache: LayerCache, batch: Batch, window: int, scale: float

@@ -1,6 +1,6 @@
 """Each operation in plain JAX: what accelerators run, and the reference for the CPU kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from launcher.model.arrays import Batch, LayerCache, Linear, Norm
-from launcher.model.kernels import ACTIVATIONS
+from launcher.model.kernels import ACTIVATIONS, Pieces
 from launcher.spec import Activation
 
 # By default GPUs multiply float32 as TensorFloat-32, and TPUs as bfloat16.
@@ -20,11 +20,11 @@ class PlainKernels:
     def padded_outputs(self, outputs: int) -> int:
         return outputs
 
-    def lay_out(self, parts: Sequence[np.ndarray], inputs: int, outputs: int) -> np.ndarray:
-        joined = np.zeros((inputs, len(parts), outputs), parts[0].dtype)
-        for index, part in enumerate(parts):
-            joined[: part.shape[0], index, : part.shape[1]] = part
-        return joined.reshape(inputs, -1)
+    def lay_out(self, pieces: Pieces, inputs: int, outputs: int, dtype: np.dtype) -> np.ndarray:
+        matrix = np.zeros((inputs, outputs), dtype)
+        for (row, column), values in pieces:
+            matrix[row : row + values.shape[0], column : column + values.shape[1]] = values
+        return matrix
 
     def cache_shapes(self, length: int, head_dim: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         return (length, head_dim), (length, head_dim)
@@ -39,7 +39,8 @@ class PlainKernels:
     def linear(
         self, x: Array, layer: Linear, live: Array, activation: Activation | None = None, residual: Array | None = None
     ) -> Array:
-        y = ACTIVATIONS[activation](jnp.dot(x, layer.weight.astype(jnp.float32), precision=_FLOAT32) + layer.bias)
+        y = jnp.dot(x, layer.weight.astype(jnp.float32), precision=_FLOAT32)
+        y = ACTIVATIONS[activation]((y if layer.scale is None else y * layer.scale) + layer.bias)
         return y if residual is None else y + residual
 
     def attend(

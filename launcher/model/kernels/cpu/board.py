@@ -2,7 +2,7 @@
 
 SYMBOL = "launch_board"
 
-KERNELS = ("linear_float32", "linear_bfloat16", "linear_float16", "attend", "normalize", "pack")
+KERNELS = ("linear_float32", "linear_bfloat16", "linear_float16", "linear_int8", "attend", "normalize", "pack")
 
 # Indices of 64-bit words. Those that threads contend for lie on cache lines of their own.
 UNCLAIMED = 0  # items of the posted job that no thread has taken

@@ -11,7 +11,7 @@ from jax import Array
 
 from launcher.mesh.shapes import round_up
 from launcher.model.arrays import Batch, LayerCache, Linear, Norm
-from launcher.model.kernels import ACTIVATIONS
+from launcher.model.kernels import ACTIVATIONS, Pieces
 from launcher.model.kernels.cpu.arena import Arena
 from launcher.model.kernels.cpu.native import NativeCode
 from launcher.model.kernels.cpu.target import BLOCK, LANES, PANEL, TILE_ROWS
@@ -41,15 +41,14 @@ class CpuKernels:
     def padded_outputs(self, outputs: int) -> int:
         return round_up(outputs, BLOCK)
 
-    def lay_out(self, parts: Sequence[np.ndarray], inputs: int, outputs: int) -> np.ndarray:
-        dtype = parts[0].dtype
+    def lay_out(self, pieces: Pieces, inputs: int, outputs: int, dtype: np.dtype) -> np.ndarray:
         self._code.kernel_index(f"linear_{dtype}")
-        packed = self._arena.zeros((self.padded_outputs(len(parts) * outputs) // PANEL, inputs, PANEL), dtype)
-        for index, part in enumerate(parts):
-            offset = index * outputs
-            job = (part.ctypes.data, *part.strides, *part.shape, packed.ctypes.data, inputs, offset, dtype.itemsize)
-            panels = round_up(offset % PANEL + part.shape[1], PANEL) // PANEL
-            self._code.run("pack", (*job, dtype == jnp.bfloat16), panels)
+        packed = self._arena.zeros((self.padded_outputs(outputs) // PANEL, inputs, PANEL), dtype)
+        for (row, column), values in pieces:
+            assert values.dtype == dtype and row + len(values) <= inputs and column + values.shape[1] <= outputs
+            source, first_row = (values.ctypes.data, *values.strides, *values.shape), packed[0, row].ctypes.data
+            panels = round_up(column % PANEL + values.shape[1], PANEL) // PANEL
+            self._code.run("pack", (*source, first_row, inputs, column, dtype.itemsize, dtype == jnp.bfloat16), panels)
         return packed
 
     def cache_shapes(self, length: int, head_dim: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -80,7 +79,7 @@ class CpuKernels:
             f"linear_{layer.weight.dtype}",
             np.array([outputs // BLOCK], np.int32),
             [inputs, outputs, activation is not None, residual is not None],
-            (live, x, layer.weight, layer.bias, x if residual is None else residual),
+            (live, x, layer.weight, layer.bias, *(x if each is None else each for each in (layer.scale, residual))),
             [_floats(rows, outputs)],
         )
         return y[:, : layer.outputs]

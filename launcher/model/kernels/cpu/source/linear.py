@@ -1,4 +1,4 @@
-"""y = gelu(x @ w + bias) + residual. An item is one block of output columns."""
+"""y = gelu(x @ w * scale + bias) + residual. An item is one block of output columns."""
 
 import math
 from collections.abc import Callable
@@ -17,8 +17,13 @@ _GELU_CUBIC = np.float32(_GELU_LINEAR * 0.044715)
 
 
 @native("contract")
-def _finish_row(y: int, residual: int, gelu: bool) -> None:
+def _finish_row(y: int, scale: int, bias: int, residual: int, gelu: bool) -> None:
     values = floats(y)
+    if scale:
+        for column in range(BLOCK):
+            values[column] *= floats(scale)[column]
+    for column in range(BLOCK):
+        values[column] += floats(bias)[column]
     if gelu:
         for column in range(BLOCK):  # (1 + tanh(u)) / 2 = 1 / (1 + e^-2u)
             x = values[column]
@@ -29,12 +34,12 @@ def _finish_row(y: int, residual: int, gelu: bool) -> None:
 
 
 def linear_kernel(dtype: str) -> Callable[[int, int, int, int], int]:
-    product, input_bytes = tile_product(dtype), PANEL * ITEM_BYTES[dtype]
+    product, input_bytes, is_scaled = tile_product(dtype), PANEL * ITEM_BYTES[dtype], dtype == "int8"
 
     def linear(job: int, first: int, last: int, _thread: int) -> int:
         buffers = longs(job)
         sizes, rows = ints(buffers[1]), ints(buffers[2])[0]
-        x, w, bias, residual, y = buffers[3], buffers[4], buffers[5], buffers[6], buffers[7]
+        x, w, bias, scale, residual, y = buffers[3], buffers[4], buffers[5], buffers[6], buffers[7], buffers[8]
         inputs, outputs, gelu, has_residual = sizes[1], sizes[2], sizes[3] != 0, sizes[4] != 0
         panel_bytes = inputs * input_bytes
         block_bytes = panel_bytes * (BLOCK // PANEL)
@@ -42,8 +47,8 @@ def linear_kernel(dtype: str) -> Callable[[int, int, int, int], int]:
         for block in range(first, last):
             column = block * BLOCK
             for row in range(rows):
-                for index in range(column, column + BLOCK):
-                    floats(y)[row * outputs + index] = floats(bias)[index]
+                for index in range(BLOCK):
+                    floats(y + 4 * (row * outputs + column))[index] = 0
             for start in range(0, inputs, DEPTH):
                 depth, slab = min(DEPTH, inputs - start), w + block * block_bytes + start * input_bytes
                 next_slab = slab + depth * input_bytes if start + depth < inputs else w + (block + 1) * block_bytes
@@ -57,7 +62,8 @@ def linear_kernel(dtype: str) -> Callable[[int, int, int, int], int]:
                     )  # fmt: skip
             for row in range(rows):
                 place = 4 * (row * outputs + column)
-                _finish_row(y + place, residual + place if has_residual else 0, gelu)
+                scales = scale + 4 * column if is_scaled else 0
+                _finish_row(y + place, scales, bias + 4 * column, residual + place if has_residual else 0, gelu)
         return 0
 
     return linear

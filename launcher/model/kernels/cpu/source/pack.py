@@ -1,6 +1,6 @@
 """Copies a strided matrix into the packed layout while loading. An item is one panel."""
 
-from launcher.model.kernels.cpu.source.primitives import ints, longs, shorts
+from launcher.model.kernels.cpu.source.primitives import ints, longs, octets, shorts
 from launcher.model.kernels.cpu.target import LANES, PANEL
 
 
@@ -17,7 +17,10 @@ def pack(job: int, first: int, last: int, _thread: int) -> int:
                 place = 2 * (column % LANES) + column // LANES if paired else column
                 read = source + (panel * PANEL + column - offset) * column_stride + start * input_stride
                 write = packed + ((panel * packed_inputs + start) * PANEL + place) * item_bytes
-                if item_bytes == 2:
+                if item_bytes == 1:
+                    for index in range(count):
+                        octets(write)[index * PANEL] = octets(read + index * input_stride)[0]
+                elif item_bytes == 2:
                     for index in range(count):
                         shorts(write)[index * PANEL] = shorts(read + index * input_stride)[0]
                 else:

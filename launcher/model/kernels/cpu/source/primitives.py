@@ -46,6 +46,7 @@ def _pointer_to(element: Any, kind: ir.Type) -> Any:
 
 
 floats = _pointer_to(types.float32, ir.FloatType())
+octets = _pointer_to(types.int8, I8)
 shorts = _pointer_to(types.int16, I16)
 ints = _pointer_to(types.int32, I32)
 longs = _pointer_to(types.int64, I64)

@@ -12,7 +12,7 @@ from launcher.model.kernels.cpu.target import BLOCK, CONVERTS_FLOAT16, LANES, PA
 
 FLOAT = ir.FloatType()
 FLOATS, WORDS = ir.VectorType(FLOAT, LANES), ir.VectorType(I32, LANES)
-ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1}
 _CACHE_LINE = 64
 
 
@@ -88,7 +88,7 @@ def _at(b: ir.IRBuilder, base: ir.Value, index: ir.Value | int, item_bytes: int)
 
 
 def _load(b: ir.IRBuilder, address: ir.Value, kind: ir.Type) -> ir.Value:
-    return b.load(b.bitcast(address, kind.as_pointer()), align=2)
+    return b.load(b.bitcast(address, kind.as_pointer()), align=1)
 
 
 def _load_panel(b: ir.IRBuilder, dtype: str, address: ir.Value) -> list[ir.Value]:
@@ -99,6 +99,8 @@ def _load_panel(b: ir.IRBuilder, dtype: str, address: ir.Value) -> list[ir.Value
     halves = [address, _at(b, address, LANES, ITEM_BYTES[dtype])]
     if dtype == "float32":
         return [_load(b, half, FLOATS) for half in halves]
+    if dtype == "int8":
+        return [b.sitofp(_load(b, half, ir.VectorType(I8, LANES)), FLOATS) for half in halves]
     if CONVERTS_FLOAT16:
         return [b.fpext(_load(b, half, ir.VectorType(ir.HalfType(), LANES)), FLOATS) for half in halves]
     return [_widen_float16(b, b.zext(_load(b, half, ir.VectorType(I16, LANES)), WORDS)) for half in halves]
