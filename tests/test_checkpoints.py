@@ -10,7 +10,8 @@ from safetensors.numpy import save_file
 
 import launcher
 from launcher import InputError
-from launcher.checkpoints import pytorch
+from launcher.checkpoints.containers import Checkpoint
+from launcher.checkpoints.folders import PlainFolder
 from launcher.checks.preflight import Preflight
 from launcher.options import ModelOptions, RunOptions
 from tests.tiny import END, MERGES, TOKENS, byte_tokenizer, make_tiny, vocabulary
@@ -24,6 +25,10 @@ def opened(config, **options):
     preflight = Preflight(ModelOptions(os.fspath(config), **options), RunOptions())
     preflight.plan()
     return preflight
+
+
+def headers(file):
+    return Checkpoint(PlainFolder(file.parent), file.name).tensors
 
 
 def check_predictions(tiny, config=None):
@@ -77,7 +82,7 @@ def test_a_pickle_runs_no_code(tmp_path, legacy):
 
     save_torch({"weight": Trap()}, tmp_path / "pytorch_model.bin", legacy)
     with pytest.raises(InputError, match=r"mkdir.*is code"):
-        pytorch.read_headers(tmp_path / "pytorch_model.bin")
+        headers(tmp_path / "pytorch_model.bin")
     assert not (tmp_path / "ran").exists()
 
 
@@ -91,7 +96,7 @@ def test_a_damaged_pytorch_file_is_refused_or_stays_in_bounds(tmp_path, legacy):
         damaged[random.integers(len(whole))] = random.integers(256)
         path.write_bytes(damaged[: random.integers(len(whole))] if random.random() < 0.1 else damaged)
         try:
-            tensors = pytorch.read_headers(path)
+            tensors = headers(path)
         except InputError:
             refused += 1
         else:
@@ -117,8 +122,9 @@ def test_bare_names_and_added_tokens(tmp_path):
     [
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "git lfs pull"),
         (b"\n<!DOCTYPE html>", "web page"),
-        (b"", "neither a safetensors nor"),
+        (b"", "in no format"),
         (None, "cut short"),
+        (b"\x28\xb5\x2f\xfd....", "Unpack it"),
     ],
 )
 def test_files_that_are_not_weights(tmp_path, content, message):

@@ -87,7 +87,6 @@ def test_tpu_visibility(host, monkeypatch, name, value, count):
         ({"TPU_LOAD_LIBRARY": "0"}, "forbids loading"),
         ({"JAX_PLATFORMS": "cpu"}, "JAX_PLATFORMS=cpu keeps JAX off"),
         ({"JAX_PLATFORM_NAME": "cpu"}, "unset JAX_PLATFORM_NAME"),
-        ({"TPU_WORKER_HOSTNAMES": "a,b"}, "wait for the others"),
         ({}, "never started"),
     ],
 )
@@ -223,7 +222,8 @@ def test_a_shared_gpu_gives_us_what_the_plan_needs(host, gpus, tiny):
         with pytest.raises(BusyError, match=f"(?s)held by pid {other.pid}.*--devices cpu.*--wait"):
             preflight.plan()
         card.users[other.pid] = 70 * GIB
-        settings = runtime_settings(preflight.plan())
+        plan = preflight.plan()
+        settings = runtime_settings(plan.devices, plan.largest_need(plan.demand.work))
     assert settings["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
     assert 0.5 < 80 * float(settings["XLA_CLIENT_MEM_FRACTION"]) < 1
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import launcher
-from launcher.engine.loading import narrowed
-from launcher.mesh.shapes import WorkShape
+from launcher.engine.precision import as_exact_type, exact_types
+from launcher.mesh.shapes import Work, WorkShape
 from tests.tiny import DTYPES, FAMILIES, TOKENS, make_tiny, random_prompts
 
 
@@ -32,8 +32,8 @@ def test_new_lengths_within_a_step_of_the_ladder_compile_nothing(model):
 
 def test_the_cache_is_sized_to_the_work_and_to_the_window(tmp_path):
     model = launcher.load(make_tiny(tmp_path, "gpt_neo", context=2048, window=256))
-    assert model.plan.shape_for(1, 40) == WorkShape(slots=1, capacity=128)
-    assert model.plan.shape_for(10**6, 2048) == WorkShape(slots=16, capacity=2048)
+    assert model.plan.shape_for(Work(1, 40)) == WorkShape(slots=1, capacity=128)
+    assert model.plan.shape_for(Work(10**6, 2048)) == WorkShape(slots=16, capacity=2048)
     everything, window = model.programs.empty_cache(WorkShape(1, 2048))
     assert everything.keys.size == 2048 * 48 == 4 * window.keys.size
 
@@ -46,7 +46,7 @@ def test_weights_and_cache_are_split_over_the_mesh(tmp_path, kernels):
         return sum(array.addressable_shards[0].data.nbytes for array in jax.tree.leaves(tree))
 
     weights = [bytes_on_first_device(model.programs.weights) for model in (whole, split)]
-    assert weights[1] == pytest.approx(split.plan.weight_bytes, rel=0.05)
+    assert weights[1] == pytest.approx(split.plan.demand.footprint.weights(4), rel=0.05)
     assert weights[1] < 0.3 * weights[0]
     cache = split.programs.empty_cache(WorkShape(2, 128))
     assert 8 * bytes_on_first_device(cache) == sum(array.nbytes for array in jax.tree.leaves(cache))
@@ -57,11 +57,21 @@ def test_weights_and_cache_are_split_over_the_mesh(tmp_path, kernels):
 def test_matrices_take_the_narrowest_exact_type(exact, transposed):
     values = np.random.default_rng(0).normal(size=(1100, 1000)).astype(DTYPES[exact]).astype(np.float32)
     values = values.T if transposed else values
-    (narrow,) = narrowed([values])
-    assert narrow.dtype == DTYPES[exact]
-    np.testing.assert_array_equal(narrow.astype(np.float32), values)
+    assert exact_types([values]) == {exact} - {"float32"}
+    np.testing.assert_array_equal(as_exact_type(values, exact).astype(np.float32), values)
     values[-1, -1] = 1 + 2**-20  # one weight at the very end needs all its bits
-    assert narrowed([values])[0].dtype == np.float32
+    assert exact_types([values]) == set()
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16", "int8"])
+def test_a_lossy_precision_is_the_model_with_rounded_weights(tmp_path, kernels, precision):
+    tiny = make_tiny(tmp_path, "gpt_neo")
+    model = launcher.load(tiny, precision=precision)
+    for name, matrix in tiny.tensors.items():
+        if matrix.ndim == 2:
+            scale = np.abs(matrix).max(1, keepdims=True) / np.float32(127)
+            tiny.tensors[name] = np.rint(matrix / scale) * scale if precision == "int8" else matrix.astype(precision)
+    tiny.check(model.generate([[4, 0, 99]], max_new_tokens=12, temperature=0, logprobs=True, ignore_eos=True)[0])
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])

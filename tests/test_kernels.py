@@ -19,7 +19,7 @@ BOTH = (CpuKernels, PlainKernels)
 def as_linear(kernels, matrix, bias):
     inputs, outputs = matrix.shape
     padded = np.pad(bias, (0, kernels.padded_outputs(outputs) - outputs))
-    return Linear(kernels.lay_out([matrix], inputs, outputs), padded, outputs)
+    return Linear(kernels.lay_out([((0, 0), matrix)], inputs, outputs, matrix.dtype), padded, outputs)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -32,7 +32,14 @@ def test_other_activations(tmp_path, activation):
 
 @pytest.mark.parametrize(
     ("family", "mesh"),
-    [("gpt2", "data:2,model:3"), ("gpt_neo", "model:8"), ("gptj", "data:2,model:2"), ("gpt_neo", "data:3")],
+    [
+        ("gpt2", "data:2,model:3"),
+        ("gpt_neo", "model:8"),
+        ("gptj", "data:2,model:2"),
+        ("gpt_neo", "data:3"),
+        ("gptj", "model:4"),
+        ("gpt2", "model:2"),
+    ],
 )
 def test_any_mesh_gives_the_same_numbers(tmp_path, kernels, family, mesh):
     tiny = make_tiny(tmp_path, family, heads=5, head_dim=8)
@@ -41,16 +48,15 @@ def test_any_mesh_gives_the_same_numbers(tmp_path, kernels, family, mesh):
         tiny.check(completion)
 
 
-@pytest.mark.parametrize("mesh", ["model:1", "data:2,model:2"])
-@pytest.mark.parametrize(
-    "name", ["gptj-hf-safetensors", "neo-hf-sharded-safetensors", "neo-torch-bin", "gpt2-torch-legacy"]
-)
-def test_checkpoints_of_the_original_tools(name, mesh):
-    folder = SHARED / "checkpoints" / name
-    if not folder.exists():
-        pytest.skip("../shared is not here")
+@pytest.mark.parametrize("mesh", ["model:1", "data:2,model:3"])
+@pytest.mark.parametrize("folder", sorted(SHARED.glob("checkpoints/*")), ids=lambda folder: folder.name)
+def test_checkpoints_of_the_original_tools(folder, mesh):
+    if folder.name == "gptj-mtj-t5-desync":
+        with pytest.raises(launcher.InputError, match="t5"):
+            launcher.load(folder)
+        return
     cases = json.loads((folder / "expected.json").read_text())["cases"]
-    model = launcher.load(folder, devices="cpu:4", mesh=mesh)
+    model = launcher.load(folder, devices="cpu:6", mesh=mesh)
     completions = model.generate([case["prompt_tokens"] for case in cases], max_new_tokens=16, **GREEDY)
     for case, completion in zip(cases, completions, strict=True):
         assert completion.tokens == case["tokens"]

@@ -50,7 +50,7 @@ def test_json_lines_keep_order_and_other_keys(tiny, model, tmp_path):
 def test_token_ids_need_no_tokenizer_and_run_on_virtual_devices(tmp_path):
     bare = make_tiny(tmp_path, tokenizer=False)
     arguments = ("predict", "--config", bare, "--prompts", "-", "--temperature", 0, "--max-new-tokens", 1)
-    result = launch(*arguments, "--devices", "cpu:4", stdin='{"prompt": [1, 2]}')
+    result = launch(*arguments, "--devices", "cpu:4", "--mesh", "model:4", stdin='{"prompt": [1, 2]}')
     best = int(bare.logits([1, 2])[-1].argmax())
     assert records(result.stdout) == [
         {"prompt_tokens": [1, 2], "tokens": [best], "text": None, "finish_reason": "length"}
@@ -79,7 +79,8 @@ def test_a_prompt_file_loses_only_its_mark_and_its_last_newline(tiny, model, tmp
         (["x" * 97], "prompt 1: the prompt has 97 tokens"),
         (["x" * 20, "--context", "10"], "context of 10"),
         (["a", "--context", "97"], "Use 96 or less"),
-        (["a", "--precision", "int8"], "only auto"),
+        (["a", "--precision", "int3"], "Use one of: auto"),
+        (["a", "--processes", "2"], "Give all three"),
         (["a", "--devices", "cpu:0"], "names no devices"),
         (["a", "--mesh", "x:2"], "not a mesh"),
         (["a", "--resume"], "--output"),

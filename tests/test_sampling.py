@@ -11,7 +11,12 @@ from tests.tiny import END, TOKENS, byte_tokenizer, make_tiny
 PROMPT = [7, 200, 7, 31]
 
 
-def expected_distribution(logits, temperature, top_k=0, top_p=1.0, repetition_penalty=1.0):
+def expected_distribution(logits, temperature, top_k=0, top_p=1.0, repetition_penalty=1.0, entmax=False):
+    if entmax:
+        candidates = np.maximum(
+            0.3 * logits - np.linspace(0.3 * logits.max() - 1, 0.3 * logits.max(), 9999)[:, None], 0
+        )
+        return min(candidates ** (1 / 0.3), key=lambda weights: abs(weights.sum() - 1))
     scores = logits.copy()
     for token in set(PROMPT):
         scores[token] *= 1 / repetition_penalty if scores[token] > 0 else repetition_penalty
@@ -27,6 +32,7 @@ def expected_distribution(logits, temperature, top_k=0, top_p=1.0, repetition_pe
     "options",
     [
         {"temperature": 1.0},
+        {"temperature": 1.0, "entmax": True},
         {"temperature": 2.5, "top_k": 6},
         {"temperature": 1.5, "top_p": 0.6},
         {"temperature": 1.2, "top_k": 12, "top_p": 0.7, "repetition_penalty": 1.8},

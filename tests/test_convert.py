@@ -1,0 +1,175 @@
+"""`launch convert`: what it writes runs here, and in the programs that it is for."""
+
+import json
+import resource
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import gguf
+import numpy as np
+import pytest
+
+import launcher
+from tests.command import LAUNCH, SHARED, environment, launch, records, refusal
+from tests.originals import flax_tree, save_as_gpt_neo
+from tests.reference.numpy_model import log_softmax
+from tests.test_checkpoints import check_predictions, opened
+from tests.test_formats import converted, needs_orbax
+from tests.tiny import END, TOKENS, Tiny, byte_tokenizer, make_tiny
+
+PROMPT = [3, 0, 250, 7, 9]
+
+
+def tensors_of(config):
+    return {name: tensor.read() for name, tensor in opened(config).tensors.items()}
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "target"),
+    [
+        ("gpt2", "float32", ["safetensors"]),
+        ("gpt_neo", "bfloat16", ["orbax"]),
+        ("gpt2", "float16", ["orbax"]),
+        ("gptj", "bfloat16", ["mtj", "--shards", 4]),
+        ("gptj", "float32", ["mtj", "--shards", 3]),
+    ],
+)
+def test_nothing_is_rounded_and_the_output_runs_by_itself(tmp_path, family, dtype, target):
+    tiny = make_tiny(tmp_path / "source", family, dtype=dtype, layers=11, heads=12, head_dim=4, vocab=264)
+    output = converted(tiny, tmp_path / "output", *target)
+    check_predictions(tiny, output)
+    before, after = tensors_of(tiny), tensors_of(output)
+    assert not after.pop("embedding.shift", np.zeros(1)).any()
+    assert before.keys() == after.keys()
+    for name, values in before.items():
+        np.testing.assert_array_equal(values.astype("f"), after[name].astype("f"))
+        assert values.ndim == 1 or values.dtype == after[name].dtype
+    assert (opened(output).vocabulary.tokenizer.get_vocab(), opened(output).vocabulary.end_tokens) == (
+        byte_tokenizer().get_vocab(),
+        (END,),
+    )
+
+
+def test_dtype_rounds_and_mtj_has_the_originals_files(tmp_path):
+    tiny = make_tiny(tmp_path / "source", "gptj", vocab=264)
+    output = converted(tiny, tmp_path / "output", "mtj", "--dtype", "bfloat16")
+    leaves = [leaf for number in range(16) for leaf in np.load(output / f"step_0/shard_3/{number}.npz").values()]
+    assert [leaf.dtype.str for leaf in leaves] == ["|V2"] * 26 + ["<i4"]
+    assert [leaf.shape for leaf in leaves[:3]] == [(48,), (66, 48), (48, 12)]
+    tiny.tensors = {name: values.astype("bfloat16") for name, values in tiny.tensors.items()}
+    check_predictions(tiny, output)
+
+
+@pytest.mark.skipif(not find_spec("transformers"), reason="transformers is not installed")
+def test_transformers_loads_our_safetensors_and_agrees(tmp_path):
+    sources = [make_tiny(tmp_path / family, family) for family in ("gpt2", "gpt_neo", "gptj")]
+    names = ("gptj-mtj-slim", "gpt2-h5-2021-vocab50255", "neo-mtf-bf16", "gpt2-openai-tf1", "orbax-aggregate")
+    sources += [folder for name in names if (folder := SHARED / "checkpoints" / name).exists()]
+    outputs = [converted(source, tmp_path / f"output{index}", "safetensors") for index, source in enumerate(sources)]
+    script = f"""
+import json, sys, torch, transformers
+for folder in sys.argv[1:]:
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    print(json.dumps(model.float()(torch.tensor([{PROMPT}])).logits[0].tolist()))
+tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
+assert tokenizer("in the 灯").input_ids == {byte_tokenizer().encode("in the 灯").ids}
+"""
+    printed = subprocess.check_output(
+        [sys.executable, "-c", script, *outputs], text=True, env=environment(HF_HUB_OFFLINE=1)
+    )
+    for source, logits in zip(sources, records(printed), strict=True):
+        (ours,) = launcher.load(source).generate([PROMPT], max_new_tokens=0, logprobs=True)
+        theirs = log_softmax(np.array(logits))[range(len(PROMPT) - 1), PROMPT[1:]]
+        np.testing.assert_allclose(ours.prompt_logprobs, theirs, atol=5e-5, rtol=0)
+
+
+@needs_orbax
+@pytest.mark.parametrize(("family", "dtype"), [("gpt2", "float32"), ("gptj", "bfloat16")])
+def test_orbax_restores_our_output(tmp_path, family, dtype):
+    import jax
+    import orbax.checkpoint as orbax
+
+    tiny = make_tiny(tmp_path / "source", family, dtype=dtype)
+    output = converted(tiny, tmp_path / "output", "orbax")
+    for checkpointer in (orbax.PyTreeCheckpointer(), orbax.StandardCheckpointer()):
+        jax.tree.map(np.testing.assert_array_equal, checkpointer.restore(output), flax_tree(tiny))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float16", 2e-2), ("q8_0", 0.5)])
+def test_a_gpt_neo_in_gguf_is_the_gpt2_that_equals_it_within_its_window(tmp_path, dtype, tolerance):
+    tiny = make_tiny(tmp_path / "source", "gpt_neo", head_dim=8, vocab=TOKENS + 2)
+    result = launch("convert", "--config", tiny, "--to", "gguf", "--dtype", dtype, "--output", tmp_path / "a.gguf")
+    reader, tensors = gguf.GGUFReader(tmp_path / "a.gguf"), {}
+    assert "context is limited to 7" in result.stderr
+    assert reader.fields["gpt2.context_length"].contents() == 7
+    assert reader.fields["tokenizer.ggml.tokens"].contents()[END:] == ["<|endoftext|>", "[PAD262]", "[PAD263]"]
+    names = {"token_embd": "wte", "position_embd": "wpe", "output_norm": "ln_f", "blk": "h", "attn_norm": "ln_1"}
+    names |= {"attn_qkv": "attn.c_attn", "attn_output": "attn.c_proj", "ffn_norm": "ln_2"}
+    names |= {"ffn_up": "mlp.c_fc", "ffn_down": "mlp.c_proj"}
+    for tensor in reader.tensors:
+        values = gguf.dequantize(tensor.data, tensor.tensor_type)
+        tensors[".".join(names.get(word, word) for word in tensor.name.split("."))] = (
+            values.T if "blk" in tensor.name else values
+        )
+    as_gpt2 = Tiny(tmp_path, {"model_type": "gpt2", "n_head": 4, "n_layer": 2}, tensors)
+    np.testing.assert_allclose(as_gpt2.logits(PROMPT), tiny.logits(PROMPT), atol=tolerance, rtol=0)
+
+
+def test_what_a_target_cannot_express_is_refused(tiny, tmp_path):
+    gpt_j, output = make_tiny(tmp_path / "j", "gptj", vocab=264), ("--output", tmp_path / "out")
+    assert "GPT-J's architecture" in refusal("convert", "--config", gpt_j, "--to", "gguf", *output)
+    assert "Use one of: 1, 2, 4" in refusal("convert", "--config", gpt_j, "--to", "mtj", "--shards", 3, *output)
+    assert "gpt-neo's layers" in refusal("convert", "--config", tiny, "--to", "mtj", *output)
+    assert "--dtype q8_0" in refusal("convert", "--config", tiny, "--to", "orbax", "--dtype", "q8_0", *output)
+    rotary = make_tiny(tmp_path / "neo", "gpt_neo")
+    del rotary.tensors["transformer.wpe.weight"]
+    config = save_as_gpt_neo(rotary, tmp_path / "run", rotary_emb=True)
+    assert "rotary positions" in refusal("convert", "--config", config, "--to", "safetensors", *output)
+    assert not (tmp_path / "out").exists()
+
+
+def test_only_an_earlier_output_is_replaced_and_only_when_asked(tmp_path):
+    tiny = make_tiny(tmp_path / "models/source")
+    start, output = (
+        ("convert", "--config", tiny, "--to", "safetensors", "--output"),
+        converted(tiny, tmp_path / "out", "orbax"),
+    )
+    assert "--overwrite" in refusal(*start, output)
+    assert "would replace the input" in refusal(*start, tiny, "--overwrite")
+    assert "does not hold an earlier output" in refusal(*start, tmp_path / "models", "--overwrite")
+    (output / "notes.txt").touch()
+    assert "notes.txt" in refusal(*start, output, "--overwrite")
+    (output / "notes.txt").unlink()
+    launch(*start, output, "--overwrite")
+    assert {path.name for path in output.iterdir()} == {
+        "config.json",
+        "model.safetensors",
+        "tokenizer.json",
+        "tokenizer_config.json",
+    }
+
+
+def test_a_full_disk_leaves_the_earlier_output_and_nothing_else(tiny, tmp_path):
+    output = converted(tiny, tmp_path / "out", "safetensors")
+    command = [
+        *LAUNCH,
+        "convert",
+        "--config",
+        tiny,
+        "--to",
+        "safetensors",
+        "--output",
+        output,
+        "--overwrite",
+        "--dtype",
+        "float16",
+    ]
+    result = subprocess.run(
+        command, env=environment(), capture_output=True, text=True, check=False,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000)),
+    )  # fmt: skip
+    assert (result.returncode, result.stderr.splitlines()[-1]) == (1, "error: File too large.")
+    assert list(tmp_path.iterdir()) == [output]
+    assert json.loads((output / "config.json").read_text())["dtype"] == "float32"

@@ -1,0 +1,311 @@
+"""The containers of the original tools, damaged and whole, on disk and on a server."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import threading
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from importlib.util import find_spec
+from urllib.parse import parse_qs, unquote, urlsplit
+
+import h5py
+import msgpack
+import numpy as np
+import pytest
+
+from launcher import InputError
+from launcher.checkpoints.containers import Checkpoint
+from launcher.checkpoints.folders import PlainFolder
+from tests.command import SHARED, launch, records, refusal
+from tests.originals import NEO_2_7B, flax_tree, save_as_gpt_neo, write_bundle, write_json
+from tests.test_checkpoints import check_predictions, headers, opened
+from tests.tiny import FAMILIES, make_tiny
+
+needs_orbax = pytest.mark.skipif(not find_spec("orbax"), reason="orbax-checkpoint is not installed")
+
+
+def without_weights(tiny):
+    (tiny.folder / "model.safetensors").unlink()
+    return tiny
+
+
+def packed_flax(tree):
+    def encode(array):
+        return msgpack.ExtType(1, msgpack.packb((array.shape, array.dtype.name, array.tobytes())))
+
+    return msgpack.packb(tree, default=encode)
+
+
+def converted(tiny, folder, *options):
+    launch("convert", "--config", tiny, "--output", folder, "--to", *options)
+    return folder
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_gpt_neo_with_a_dead_bucket_and_a_foreign_pointer(tmp_path, dtype):
+    tiny = make_tiny(tmp_path / "source", "gpt_neo", dtype=dtype)
+    save_as_gpt_neo(make_tiny(tmp_path / "older", "gpt_neo", seed=1), tmp_path / "run", step=900)
+    config = save_as_gpt_neo(tiny, tmp_path / "run")
+    check_predictions(tiny, config)
+    for named in ("model.ckpt-900", "model.ckpt-900.data-00000-of-00001"):
+        assert opened(config, checkpoint=tmp_path / "run" / named).source.checkpoint.step == 900
+
+
+def test_a_flipped_bit_fails_its_checksum_unless_it_is_the_optimisers(tiny, tmp_path):
+    config, data = save_as_gpt_neo(tiny, tmp_path), tmp_path / "model.ckpt-1000.data-00000-of-00001"
+    content = bytearray(data.read_bytes())
+    content[-100] ^= 1
+    data.write_bytes(content)
+    check_predictions(tiny, config)
+    content[100] ^= 1
+    data.write_bytes(content)
+    with pytest.raises(InputError, match=r"gpt2/wte.*fails its checksum"):
+        check_predictions(tiny, config)
+
+
+@pytest.mark.skipif(not find_spec("tensorflow"), reason="the extra [mtf] is not installed")
+def test_the_bundle_reader_agrees_with_tensorflow(tiny, tmp_path):
+    save_as_gpt_neo(tiny, tmp_path)
+    script = """
+import json, sys, numpy as np, tensorflow as tf
+many = {f"layer{n}/{'x' * 300}": np.full((n % 3, 2), n, np.float32) for n in range(1500)}  # several index blocks
+tf.raw_ops.SaveV2(prefix=sys.argv[1], tensor_names=[*many], shape_and_slices=[""] * 1500, tensors=[*many.values()])
+for prefix in sys.argv[1:]:
+    reader = tf.train.load_checkpoint(prefix)
+    shapes = reader.get_variable_to_shape_map()
+    print(json.dumps({n: [shape, np.asarray(reader.get_tensor(n)).tobytes().hex()] for n, shape in shapes.items()}))
+"""
+    indices = [tmp_path / "many.index", tmp_path / "model.ckpt-1000.index", *SHARED.glob("checkpoints/*/*.index")]
+    output = subprocess.check_output(
+        [sys.executable, "-c", script, *(path.with_suffix("") for path in indices)], text=True
+    )
+    for index, theirs in zip(indices, records(output), strict=True):
+        assert {
+            name: [list(each.shape), each.read().tobytes().hex()] for name, each in headers(index).items()
+        } == theirs
+
+
+def test_a_repository_config_with_released_weights_stops(tmp_path):
+    config = write_json(tmp_path / "mine.json", NEO_2_7B | {"n_head": 32, "attention_types": [[["global"], 32]]})
+    write_bundle(tmp_path / "model.ckpt-400000", [("gpt2/wte", np.zeros((1, 1), "f"))])
+    with pytest.raises(InputError, match=r"has 20 heads.*--config gpt-neo-2\.7b"):
+        opened(config)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_flax_msgpack_under_any_name_with_a_chunked_array(tmp_path, family):
+    tiny = without_weights(make_tiny(tmp_path, family))
+    tree = flax_tree(tiny)
+    table = tree["transformer"]["wte"]["embedding"]
+    tree["transformer"]["wte"]["embedding"] = {
+        "__msgpack_chunked_array__": True,
+        "shape": dict(zip("01", table.shape, strict=True)),
+        "chunks": {"0": table.ravel()[:1000], "1": table.ravel()[1000:]},
+    }
+    state = {"step": 3, "opt_state": [{"mu": flax_tree(make_tiny(tmp_path / "other", family, seed=1))}], "params": tree}
+    (tmp_path / "my weights.bin").write_bytes(packed_flax(state))
+    check_predictions(tiny)
+
+
+@pytest.mark.parametrize(("version", "activation"), [("4.3.3", "gelu"), ("4.11.0", "gelu_new")])
+def test_sharded_keras_and_the_gelu_that_it_really_used(tmp_path, version, activation):
+    tiny, files = without_weights(make_tiny(tmp_path, transformers_version=version)), {}
+    for index, (name, array) in enumerate(tiny.tensors.items()):
+        path = name.replace(".", "/").replace("/h/", "/h_._")
+        if "ln_" in name:
+            path = path.replace("weight", "gamma").replace("bias", "beta")
+        files[f"tfgpt2/{path}:0"] = f"tf_model-0000{index % 2 + 1}-of-00002.h5"
+        with h5py.File(tmp_path / files[f"tfgpt2/{path}:0"], "a") as file:
+            values = array[None] if path.endswith("bias") else array
+            file.create_dataset(f"{path}:0", data=values, compression="gzip" if index % 3 else None)
+    write_json(tmp_path / "tf_model.h5.index.json", {"weight_map": files})
+    tiny.config["activation_function"] = activation  # for the reference alone
+    check_predictions(tiny)
+
+
+def test_keras_data_in_another_file_is_refused(tmp_path):
+    with h5py.File(tmp_path / "tf_model.h5", "w") as file:
+        file.create_dataset("wte/weight:0", (2, 2), "f", external=[("../secret", 0, 16)])
+    with pytest.raises(InputError, match="lies in another file"):
+        headers(tmp_path / "tf_model.h5")
+
+
+@needs_orbax
+@pytest.mark.parametrize("ocdbt", [False, True])
+@pytest.mark.parametrize("zarr3", [False, True])
+def test_an_orbax_train_state(tmp_path, ocdbt, zarr3):
+    import orbax.checkpoint as orbax
+
+    tiny = without_weights(make_tiny(tmp_path, "gptj", dtype="bfloat16"))
+    state = {"opt_state": {"mu": flax_tree(make_tiny(tmp_path / "other", "gptj", seed=1))}, "params": flax_tree(tiny)}
+    orbax.Checkpointer(orbax.PyTreeCheckpointHandler(use_ocdbt=ocdbt, use_zarr3=zarr3)).save(
+        tmp_path / "7/state", state
+    )
+    shutil.copytree(tmp_path / "7", tmp_path / "8.orbax-checkpoint-tmp-0")
+    check_predictions(tiny)
+    if not ocdbt:
+        array = tmp_path / "7/state/params.lm_head.kernel"
+        next(path for path in array.rglob("*") if path.is_file() and path.name[0].isdigit()).unlink()
+        with pytest.raises(InputError, match=r"lm_head\.kernel lacks some of its chunks"):
+            opened(tiny)
+    shutil.rmtree(tmp_path / "7")
+    with pytest.raises(InputError, match="never finished"):
+        opened(tiny)
+
+
+def test_mtj_takes_its_shard_count_from_the_disk_and_names_what_is_missing(tmp_path):
+    tiny = make_tiny(tmp_path / "source", "gptj", vocab=264)
+    folder = converted(tiny, tmp_path / "mtj", "mtj", "--shards", 4)
+    write_json(folder / "config.json", json.loads((folder / "config.json").read_text()) | {"cores_per_replica": 1})
+    check_predictions(tiny, folder / "config.json")
+    os.truncate(folder / "step_0/shard_1/3.npz", 500)
+    assert "shard_1/3.npz is cut short" in refusal("predict", "--config", folder, "a")
+    (folder / "step_0/shard_1/3.npz").unlink()
+    assert "shard_1/3.npz is missing" in refusal("predict", "--config", folder, "a")
+    shutil.rmtree(folder / "step_0/shard_1")
+    assert "shard_1/0.npz is missing" in refusal("predict", "--config", folder, "a")
+    shutil.rmtree(folder / "step_0")
+    assert "no weights" in refusal("predict", "--config", folder, "a")
+    (folder / "step_383500_slim.tar.zstd").touch()
+    assert "Unpack it" in refusal("predict", "--config", folder, "a")
+
+
+@pytest.mark.parametrize("kind", ["bundle", "flax", "safetensors", "mtj"])
+def test_damaged_headers_are_refused_or_stay_in_bounds(tmp_path, kind):
+    tiny, folder = (
+        make_tiny(tmp_path, "gptj", layers=1, heads=1, head_dim=4, vocab=2, tokenizer=False),
+        PlainFolder(tmp_path),
+    )
+    write_bundle(tmp_path / "model", tiny.tensors.items())
+    (tmp_path / "flax").write_bytes(packed_flax(flax_tree(tiny)))
+    name = {"bundle": "model.index", "flax": "flax", "safetensors": "model.safetensors", "mtj": ""}[kind]
+    if kind == "mtj":
+        folder = PlainFolder(converted(tiny, tmp_path / "mtj", "mtj") / "step_0")
+    path, random, refused = folder.path / (name or "shard_0/0.npz"), np.random.default_rng(0), 0
+    whole = path.read_bytes()
+    for _ in range(600):
+        damaged = bytearray(whole)
+        damaged[random.integers(len(whole))] = random.integers(256)
+        path.write_bytes(damaged[: random.integers(len(whole))] if random.random() < 0.1 else damaged)
+        try:
+            tensors = Checkpoint(folder, name, "files" if name else "mtj").tensors
+            assert all(tensor.read().shape == tensor.shape for tensor in tensors.values())
+        except InputError:
+            refused += 1
+    assert refused > 60
+
+
+class Storage(SimpleHTTPRequestHandler):
+    """A web server with ranges, and enough of the anonymous S3 and Cloud Storage interfaces. Every 40th read fails."""
+
+    def do_GET(self):
+        address, server = urlsplit(self.path), self.server
+        query = {key: value[0] for key, value in parse_qs(address.query).items()}
+        is_gcs = "/storage/v1/b/" in address.path
+        path = server.root / unquote(re.sub(r"^(/download)?/storage/v1/b/(\w+)/o", r"/\2", address.path)).strip("/")
+        if "list-type" in query or (is_gcs and path.is_dir() and address.path.endswith("/o")):
+            return self.list_bucket(path, query.get("prefix", ""), is_gcs)
+        if not path.is_file():
+            return (
+                super().do_GET() if path.is_dir() and not is_gcs and self.command == "GET" else self.reply(404, b"{}")
+            )
+        if is_gcs and query.get("alt") != "media":
+            return self.reply(200, json.dumps(self.describe(path)).encode())
+        content, span = path.read_bytes(), re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        if span:
+            server.reads += 1
+            if server.reads % 40 == 1:
+                return self.reply(503, b"{}")
+            content = content[int(span[1]) : int(span[2]) + 1]
+        server.sent += len(content) * (self.command == "GET")
+        return self.reply(206 if span else 200, content)
+
+    do_HEAD = do_GET
+
+    def translate_path(self, path):
+        return f"{self.server.root}{unquote(path)}"
+
+    def describe(self, path):
+        name = path.relative_to(self.server.root / "bucket").as_posix()
+        return {"kind": "storage#object", "bucket": "bucket", "name": name, "size": str(path.stat().st_size)}
+
+    def list_bucket(self, bucket, prefix, is_gcs):
+        found = sorted(bucket.glob(f"{prefix}*"))
+        files = [self.describe(path) for path in found if path.is_file()]
+        folders = [f"{path.relative_to(bucket)}/" for path in found if path.is_dir()]
+        if is_gcs:
+            return self.reply(
+                200, json.dumps({"kind": "storage#objects", "items": files, "prefixes": folders}).encode()
+            )
+        entries = [f"<Contents><Key>{file['name']}</Key><Size>{file['size']}</Size></Contents>" for file in files]
+        entries += [f"<CommonPrefixes><Prefix>{name}</Prefix></CommonPrefixes>" for name in folders]
+        listing = f"<ListBucketResult><KeyCount>{len(entries)}</KeyCount>{''.join(entries)}</ListBucketResult>"
+        return self.reply(200, listing.encode())
+
+    def reply(self, status, content):
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(content)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def storage(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Storage) as server:
+        server.root, server.reads, server.sent, server.address = (
+            tmp_path,
+            0,
+            0,
+            f"http://127.0.0.1:{server.server_port}",
+        )
+        (tmp_path / "bucket").mkdir()
+        server.settings = {
+            "FSSPEC_GS_TOKEN": "anon",
+            "STORAGE_EMULATOR_HOST": server.address,
+            "NO_GCE_CHECK": "true",
+            "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "FSSPEC_S3_ANON": "true",
+            "FSSPEC_S3_ENDPOINT_URL": server.address,
+            "NO_PROXY": "127.0.0.1",
+        }
+        threading.Thread(target=server.serve_forever).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("scheme", "kind"),
+    [
+        *(("http", kind) for kind in ("safetensors", "bundle", "mtj", "orbax")),
+        ("gs", "mtj"),
+        ("s3", "bundle"),
+    ],
+)
+def test_remote_checkpoints(tmp_path, storage, scheme, kind):
+    if scheme != "http" and not find_spec({"gs": "gcsfs", "s3": "s3fs"}[scheme]):
+        pytest.skip("its extra is not installed")
+    tiny, folder = (
+        make_tiny(tmp_path / "source", "gptj" if kind == "mtj" else "gpt_neo", vocab=2000),
+        tmp_path / "bucket/run",
+    )
+    save_as_gpt_neo(tiny, folder) if kind == "bundle" else converted(
+        tiny, folder, kind, *["--shards", 2] * (kind == "mtj")
+    )
+    url = f"{storage.address}/bucket/run" if scheme == "http" else f"{scheme}://bucket/run"
+    arguments = ("--prompts", "-", "--temperature", 0, "--max-new-tokens", 4, "--logprobs")
+    remote, local = (
+        launch("predict", "--config", place, *arguments, stdin='{"prompt": [5, 0]}', **storage.settings).stdout
+        for place in (url, folder)
+    )
+    assert remote == local != ""
+    if kind == "bundle":  # half of it is the optimiser's
+        assert storage.sent < 0.6 * sum(path.stat().st_size for path in folder.iterdir())
+    assert "no weights" in refusal("predict", "--config", tiny, "--checkpoint", f"{url}s", "a", **storage.settings)
