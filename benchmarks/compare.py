@@ -68,9 +68,10 @@ def entrants(model: str) -> list[Entrant]:
     python, stand_in = PEERS / "run/bin/python", SAME_SHAPE.get(model, model)
     to_openvino = PEERS / "export/bin/optimum-cli", "export", "openvino", "--task", "text-generation-with-past"
     to_ctranslate2 = PEERS / "run/bin/ct2-transformers-converter", "--force", "--model", folder_of(stand_in)
+    to_gguf = sys.executable, "-m", "launcher", "convert", "--config", stand_in, "--to", "gguf"
     openvino = converted(f"{model}.ov", *to_openvino, "--weight-format", "fp32", "--model", folder_of(model))
     ctranslate2 = converted(f"{stand_in}.ct2", *to_ctranslate2, "--output_dir")
-    gguf = converted(f"{stand_in}.gguf", python, HERE / "write_gguf.py", folder_of(stand_in))
+    gguf = converted(f"{stand_in}.gguf", *to_gguf, "--output")
     return [
         Entrant(label, runs, [interpreter, HERE / "engines.py", engine, path, str(usable_cores())])
         for label, runs, interpreter, engine, path in [

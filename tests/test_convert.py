@@ -1,5 +1,6 @@
 """`launch convert`: what it writes runs here, and in the programs that it is for."""
 
+import itertools
 import json
 import resource
 import subprocess
@@ -115,6 +116,31 @@ def test_a_gpt_neo_in_gguf_is_the_gpt2_that_equals_it_within_its_window(tmp_path
         )
     as_gpt2 = Tiny(tmp_path, {"model_type": "gpt2", "n_head": 4, "n_layer": 2}, tensors)
     np.testing.assert_allclose(as_gpt2.logits(PROMPT), tiny.logits(PROMPT), atol=tolerance, rtol=0)
+
+
+@pytest.mark.hub
+@pytest.mark.skipif(
+    not find_spec("llama_cpp"), reason="llama-cpp-python, which takes minutes to build, is not installed"
+)
+@pytest.mark.parametrize(
+    ("source", "dtype"),
+    [
+        ("gpt2", "float32"),
+        ("gpt2", "q8_0"),
+        ("gpt-neo-125m", "float16"),
+        (SHARED / "checkpoints/gpt2-h5-2021-vocab50255", "float32"),
+    ],
+)
+def test_llama_cpp_tokenizes_and_generates_as_we_do(tmp_path, source, dtype):
+    import llama_cpp
+
+    if not isinstance(source, str) and not source.exists():
+        pytest.skip("../shared is not here")
+    text, output = "One, two, three, four, five,", converted(source, tmp_path / "a.gguf", "gguf", "--dtype", dtype)
+    (ours,) = launcher.load(source).generate(text, max_new_tokens=8, temperature=0, ignore_eos=True)
+    theirs = llama_cpp.Llama(str(output), n_ctx=0, verbose=False)
+    assert theirs.tokenize(text.encode()) == ours.prompt_tokens
+    assert list(itertools.islice(theirs.generate(ours.prompt_tokens, temp=0), 8)) == ours.tokens
 
 
 def test_what_a_target_cannot_express_is_refused(tiny, tmp_path):

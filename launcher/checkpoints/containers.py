@@ -17,7 +17,7 @@ SHARD_INDEX = ".index.json"
 _READERS = (safetensors, pytorch, keras, flax)
 _FOLDER_READERS = {"mtj": mtj_shards.read_headers, "orbax": orbax.read_headers}
 _ARCHIVES = (b"\x28\xb5\x2f\xfd", b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"7z\xbc\xaf", b"Rar!")
-_MOST_INDEX_BYTES = 16 << 20
+_START_BYTES, _MOST_INDEX_BYTES = 512, 16 << 20
 
 
 @dataclass(frozen=True)
@@ -69,10 +69,16 @@ class Checkpoint:
         return sorted(set(shards.values()))
 
 
+def is_recognised(file: AnyPath) -> bool:
+    with damage_explained(file), file.open("rb") as opened:
+        start = opened.read(_START_BYTES)
+    return any(reader.recognises(start) for reader in _READERS)
+
+
 def _read_file(file: AnyPath) -> dict[str, Tensor]:
     with damage_explained(file):
         with file.open("rb") as opened:
-            start = opened.read(512)
+            start = opened.read(_START_BYTES)
         if start.startswith(b"version https://git-lfs"):
             raise InputError(f"{file} is a Git LFS pointer, not the weights. Run `git lfs pull` in its repository.")
         if start.lstrip()[:5].lower() in (b"<!doc", b"<html", b"<?xml", b"<head"):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from launcher.checkpoints.containers import SHARD_INDEX, Checkpoint
+from launcher.checkpoints.containers import SHARD_INDEX, Checkpoint, is_recognised
 from launcher.checkpoints.folders import Folder, HubFolder, PlainFolder
 from launcher.checkpoints.formats import orbax, tf_bundle
 from launcher.checkpoints.remote import AnyPath
@@ -124,11 +124,13 @@ def _checkpoints_in(folder: AnyPath) -> Iterator[Checkpoint]:
         usual_items = [item for name in _ORBAX_ITEMS for item in items if item.name == name]
         if usual_items or len(items) == 1:
             yield Checkpoint(PlainFolder((usual_items or items)[0]), "", "orbax")
-    elif (
-        len(lone := [name for name in names if name.endswith(_WEIGHT_ENDINGS) and not _NOT_WEIGHTS.fullmatch(name)])
-        == 1
-    ):
-        yield Checkpoint(plain, lone[0])
+    elif len(lone := list(filter(_holds_weights, children))) == 1:
+        yield Checkpoint(plain, lone[0].name)
+
+
+def _holds_weights(file: AnyPath) -> bool:
+    named_so = file.name.endswith(_WEIGHT_ENDINGS) and not _NOT_WEIGHTS.fullmatch(file.name)
+    return named_so and file.is_file() and is_recognised(file)
 
 
 def _bundle_prefixes(names: list[str]) -> set[str]:
@@ -160,7 +162,5 @@ def _no_weights(place: AnyPath | HubFolder) -> InputError:
                 f"{path} is an archive, and there are no weights beside it. Unpack it first, as with `tar -xf`."
             )
     files = [path.name for path in paths if path.name.endswith(_WEIGHT_ENDINGS)]
-    seen = f" Its {', '.join(files[:4])} cannot be told apart, or lack their index." if files else ""
-    return NoWeights(
-        f"{place} holds no weights that launch can read.{seen} Give the right folder or file with --checkpoint."
-    )
+    seen = f" It has {', '.join(files[:4])}." if files else ""
+    return NoWeights(f"{place} holds no weights that launch can read.{seen} Give a folder or file with --checkpoint.")

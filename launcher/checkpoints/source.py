@@ -110,7 +110,8 @@ def _folders_around(checkpoint: Checkpoint) -> tuple[Folder, ...]:
     if not isinstance(checkpoint.folder, PlainFolder):
         return (checkpoint.folder,)
     paths = [checkpoint.folder.path.absolute()]
-    if checkpoint.layout == "orbax" and step_of(paths[-1]) is None:  # an item, or a tree saved under any name
+    is_item = checkpoint.layout == "orbax" and not checkpoint.folder.first_of(*_CONFIG_NAMES)
+    if is_item and step_of(paths[-1]) is None:  # Orbax stores no config, and its tree may have any name
         paths.append(paths[-1].parent)
     if step_of(paths[-1]) is not None:
         paths.append(paths[-1].parent)

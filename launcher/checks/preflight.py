@@ -99,7 +99,8 @@ class Preflight:
         """Until the weights are read, their stored type is the bound, unless the config records a narrower one."""
         spec, is_own = self.early_spec, self.model.checkpoint is None and self.model.revision is None
         most_bytes = min(PRECISIONS[self.run.precision], self.config.exact_bytes if is_own else 4)
-        stored: dict[str, int] = defaultdict(lambda: self.config.stored_bytes)
+        described = (self.has_source and self.source.saved_config) or self.config
+        stored: dict[str, int] = defaultdict(lambda: described.stored_bytes)
         if self.has_source and (fetch or self.source.checkpoint.is_downloaded()):
             if self.spec.vocab_size != spec.vocab_size:
                 folder = self.tensors["embedding.weight"].file.parent
@@ -122,10 +123,7 @@ class Preflight:
         def plan_on(host: Host, devices: tuple[Device, ...]) -> Plan:
             known = work or Work(self.run.batch or 1, self.context)
             if not self.source.checkpoint.is_downloaded():  # spares the download of a model that cannot fit
-                hopeful = self.demand(replace(known, longest=1), fetch=False)
-                if self.run.precision == "auto":
-                    hopeful = replace(hopeful, footprint=hopeful.footprint.at_width(2))
-                self.fit(host, devices, hopeful)
+                self.fit(host, devices, self.demand(replace(known, longest=1), fetch=False))
             with contextlib.suppress(*[] if work else [DeviceError]):
                 return self.fit(host, devices, self.demand(known, fetch=True))
             return self.fit(host, devices, self.demand(replace(known, longest=1), fetch=True))

@@ -41,7 +41,7 @@ def bench(
 
     preflight = Preflight(
         ModelOptions(config, checkpoint, step, revision, tokenizer),
-        RunOptions(precision, devices, mesh, batch, context),
+        RunOptions(precision, devices, mesh, batch, context, processes=1),
     )
     preflight.check_devices()
     if preflight.context < 2:

@@ -59,7 +59,7 @@ def predict(arguments: argparse.Namespace) -> None:
             arguments.checkpoint,
             tokenizer=arguments.tokenizer,
         ),
-        RunOptions(devices="tpu" if arguments.tpu else requested_devices(arguments.gpu_ids)),
+        RunOptions(devices="tpu" if arguments.tpu else requested_devices(arguments.gpu_ids), processes=1),
     )
     preflight.check_devices()
     fields, tokenizer = preflight.config.fields, preflight.vocabulary.require_tokenizer("the predictions file")

@@ -4,8 +4,10 @@ Each array of the result is the devices' own blocks stacked along its first axis
 them all, whatever layout the kernels keep inside a block.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -19,6 +21,8 @@ from launcher.model.arrays import Branch, Layer, Linear, Norm, Weights
 from launcher.model.kernels import Kernels
 from launcher.spec import ModelSpec
 
+_LAYERS_AT_ONCE = 3
+
 
 class WeightLoader:
     def __init__(
@@ -31,7 +35,12 @@ class WeightLoader:
         for (_, shard), device in np.ndenumerate(mesh.devices):
             if device.process_index == jax.process_index():
                 self._own.setdefault(shard, []).append(device)
-        self.bytes_by_type: Counter[str] = Counter()  # of one copy of the model
+        self._sizes: list[tuple[str, int]] = []
+
+    @property
+    def bytes_by_type(self) -> Counter[str]:
+        """Of one copy of the model."""
+        return sum((Counter({dtype: count * np.dtype(dtype).itemsize}) for dtype, count in self._sizes), Counter())
 
     def load(self, on_progress: Callable[[float], None]) -> Weights:
         spec = self._spec
@@ -41,9 +50,11 @@ class WeightLoader:
         head = None if tied else self._linear("head")
         positions = None if spec.rotary_dims else self._linear("positions")
         layers = []
-        for index in range(spec.layers):
-            on_progress((index + 1) / (spec.layers + 1))
-            layers.append(self._layer(f"layers.{index}"))
+        # One layer's reading overlaps another's copying. Processes must agree on types in one order, so they take turns.
+        with ThreadPoolExecutor(1 if self._peers.cluster else _LAYERS_AT_ONCE) as pool:
+            for layer in pool.map(self._layer, (f"layers.{index}" for index in range(spec.layers))):
+                layers.append(layer)
+                on_progress(len(layers) / spec.layers)
         return Weights(embedding, self._vector("embedding.shift"), positions, layers, self._norm("final_norm"), head)
 
     def _head_repeats_embedding(self) -> bool:
@@ -103,9 +114,7 @@ class WeightLoader:
 
         read = {shard: pieces(shard) for shard in self._own}
         dtype, is_exact = self._type_for([values for own in read.values() for _, values in own])
-        self.bytes_by_type[dtype] += (
-            sum(matrix.nbytes // matrix.dtype.itemsize for matrix in matrices) * np.dtype(dtype).itemsize
-        )
+        self._sizes += [(dtype, math.prod(matrix.shape)) for matrix in matrices]
         scales = {shard: self._scales(own, outputs) for shard, own in read.items()} if dtype == "int8" else None
 
         def weight(shard: int) -> np.ndarray:
@@ -141,5 +150,6 @@ class WeightLoader:
         placed = [
             jax.device_put(blocks[shard], device, may_alias=True) for shard, own in self._own.items() for device in own
         ]
+        jax.block_until_ready(placed)  # or the host would run ahead, and hold every block that waits its turn
         shape = (self._shards * len(placed[0]), *placed[0].shape[1:])
         return jax.make_array_from_single_device_arrays(shape, NamedSharding(self._mesh, PartitionSpec(MODEL)), placed)

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import mmap
+import threading
 
 import numpy as np
 
@@ -15,13 +16,15 @@ _ALIGNMENT = 128  # JAX copies an array that is not aligned to 64
 class Arena:
     def __init__(self) -> None:
         self._free = np.empty(0, np.uint8)
+        self._lock = threading.Lock()
 
     def zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         size = math.prod(shape) * dtype.itemsize
-        if size > len(self._free):
-            slab = mmap.mmap(-1, max(size, _SLAB_BYTES), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-            with contextlib.suppress(AttributeError, OSError):  # macOS, or a kernel without huge pages
-                slab.madvise(mmap.MADV_HUGEPAGE)
-            self._free = np.frombuffer(slab, np.uint8)
-        taken, self._free = self._free[:size], self._free[round_up(size, _ALIGNMENT) :]
+        with self._lock:
+            if size > len(self._free):
+                slab = mmap.mmap(-1, max(size, _SLAB_BYTES), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+                with contextlib.suppress(AttributeError, OSError):  # macOS, or a kernel without huge pages
+                    slab.madvise(mmap.MADV_HUGEPAGE)
+                self._free = np.frombuffer(slab, np.uint8)
+            taken, self._free = self._free[:size], self._free[round_up(size, _ALIGNMENT) :]
         return taken.view(dtype).reshape(shape)

@@ -1,0 +1,102 @@
+"""Writes a random GPT-J-6B as 8 slim shards and a GPT-Neo 2.7B as Mesh TensorFlow does, then predicts and converts.
+
+Run it from the clone as `python benchmarks/full_size.py FOLDER`. It needs 25 GB there, and 15 GB of memory.
+"""
+
+import os
+import re
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from measured import launch
+
+sys.path.append(str(Path(__file__).resolve().parent.parent))
+
+from launcher.checkpoints.naming import huggingface_tensors
+from launcher.checkpoints.tensor import Tensor, sliceable
+from launcher.checkpoints.writers import mtj
+from launcher.checkpoints.writers.export import Export
+from launcher.config.files import bundled_configs, read_config
+from launcher.spec import ModelSpec
+from tests.originals import NEO_2_7B, mesh_tensorflow_variables, write_bundle, write_json
+
+
+def random_tensors(spec: ModelSpec, dtype: type) -> dict[str, Tensor]:
+    pool = np.random.default_rng(0).normal(0, 0.02, (1 << 24) + 1).astype(dtype)
+
+    def read(box: tuple[slice, ...]) -> np.ndarray:
+        return np.resize(pool, [part.stop - part.start for part in box])
+
+    return {name: sliceable(Path(), tensor.shape, dtype, read) for name, tensor in spec.tensors().items()}
+
+
+def write_gpt_j(folder: Path) -> None:
+    config = read_config(bundled_configs()["gpt-j-6b"])
+    tensors = random_tensors(config.spec, ml_dtypes.bfloat16)
+    mtj.write(Export(config.spec, tensors, config, None, (), folder.name, 383500, None, 8), folder)
+
+
+def write_gpt_neo(folder: Path) -> None:
+    spec = read_config(write_json(folder / "config.json", NEO_2_7B)).spec
+
+    def variables() -> Iterator[tuple[str, np.ndarray]]:
+        for name, tensor in huggingface_tensors(random_tensors(spec, np.float32), spec, flax=False).items():
+            yield from mesh_tensorflow_variables({name: tensor.read()})
+
+    write_bundle(folder / "model.ckpt-400000", variables())
+
+
+def evict(files: list[Path]) -> None:
+    for path in files:
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def seconds_to_read(files: list[Path]) -> float:
+    evict(files)
+    started, buffer = time.perf_counter(), bytearray(1 << 24)
+    for path in files:
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+    return time.perf_counter() - started
+
+
+def seconds_to_copy(size: int) -> float:
+    """Into fresh memory, as loading must."""
+    started, piece = time.perf_counter(), np.ones(1 << 28, np.uint8)
+    copies = [piece.copy() for _ in range(size >> 28)]
+    return (time.perf_counter() - started) * size / (len(copies) << 28)
+
+
+def measure(label: str, folder: Path) -> None:
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    size = sum(path.stat().st_size for path in files)
+    reading, copying = seconds_to_read(files), seconds_to_copy(size)
+    for _ in range(2):  # the first run compiles
+        evict(files)
+        run = launch("predict", "--config", folder, "--devices", "cpu", "--max-new-tokens", 16, "--ignore-eos", "a")
+    loading, rate = (float(re.findall(pattern, run.log)[0]) for pattern in (r"loaded in (\S+)", r"(\S+) tokens/s"))
+    converting = launch("convert", "--config", folder, "--to", "safetensors", "--output", folder / "converted")
+    print(
+        f"| {label} | {size / 1e9:.1f} GB | {reading:.1f} s | {copying:.1f} s | {loading:.1f} s | "
+        f"{run.peak_bytes / 1e9:.1f} GB | {rate} | {converting.seconds:.0f} s, {converting.peak_bytes / 1e9:.1f} GB |"
+    )
+
+
+if __name__ == "__main__":
+    print("| Checkpoint | Size | Reading it | Copying it | Loading | Peak memory | Tokens/s | To safetensors |")
+    print("|---" * 8 + "|")
+    for label, write in (("GPT-J-6B, 8 slim shards", write_gpt_j), ("GPT-Neo 2.7B, Mesh TensorFlow", write_gpt_neo)):
+        (scratch := Path(sys.argv[1]) / "launch-full-size").mkdir()
+        try:
+            write(scratch)
+            measure(label, scratch)
+        finally:
+            shutil.rmtree(scratch)

@@ -1,0 +1,29 @@
+"""Runs a `launch` command, and gives its time, its peak memory and what it logged."""
+
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    peak_bytes: int
+    log: str
+
+
+# A child inherits its parent's peak, so a small process stands in between.
+_GO_BETWEEN = """
+import resource, subprocess, sys
+subprocess.run([sys.executable, "-m", "launcher", *sys.argv[1:]], stdout=subprocess.DEVNULL, check=True)
+print(1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
+
+def launch(*arguments: object, stdin: str = "") -> Run:
+    started, command = time.perf_counter(), [sys.executable, "-c", _GO_BETWEEN, *map(str, arguments)]
+    result = subprocess.run(command, input=stdin, capture_output=True, text=True, check=False)
+    if result.returncode:
+        sys.exit(result.stderr)
+    return Run(time.perf_counter() - started, int(result.stdout), result.stderr)

@@ -1,0 +1,42 @@
+"""The planner's memory estimate beside the measured peak, and its own speed on the configs given as arguments."""
+
+import json
+import sys
+import time
+
+from measured import launch
+
+from launcher.checks.planning import Planning
+from launcher.checks.preflight import Preflight
+from launcher.options import ModelOptions, RunOptions
+
+
+def facts(config: str, **options: object) -> dict:
+    return Planning(Preflight(ModelOptions(config), RunOptions(**options), weights_optional=True)).facts()
+
+
+def compare_memory(model: str, batch: int, context: int) -> None:
+    # One prompt fills the context, which sizes the cache of them all.
+    prompts = [[464] * (context - 4), *[[464, 3290]] * (batch - 1)]
+    lines = "".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts)
+    options = ("--config", model, "--devices", "cpu", "--batch", batch, "--context", context)
+    peak = [launch("predict", *options, "--prompts", "-", stdin=lines).peak_bytes for _ in range(2)][-1]
+    estimate = facts(model, devices="cpu", batch=batch, context=context)["bytes_per_device"]
+    print(
+        f"| {model} | {batch} x {context} | {estimate / 1e6:.0f} MB | {peak / 1e6:.0f} MB | {estimate / peak - 1:+.1%} |"
+    )
+
+
+def seconds_to_plan(config: str, count: int) -> float:
+    started = time.perf_counter()
+    facts(config, devices=f"a100:{count}")
+    return time.perf_counter() - started
+
+
+if __name__ == "__main__":
+    print("| Model | Batch and context | Estimate | Measured peak | Error |\n" + "|---" * 5 + "|")
+    for model in ("gpt-neo-125m", "gpt2-medium"):
+        for batch, context in ((1, 128), (1, 1024), (32, 512)):
+            compare_memory(model, batch, context)
+    if times := [seconds_to_plan(config, count) for config in sys.argv[1:] for count in (*range(1, 17), 256)]:
+        print(f"\nThe slowest of {len(times)} plans took {1000 * max(times):.0f} ms.")
