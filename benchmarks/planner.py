@@ -22,9 +22,8 @@ def compare_memory(model: str, batch: int, context: int) -> None:
     options = ("--config", model, "--devices", "cpu", "--batch", batch, "--context", context)
     peak = [launch("predict", *options, "--prompts", "-", stdin=lines).peak_bytes for _ in range(2)][-1]
     estimate = facts(model, devices="cpu", batch=batch, context=context)["bytes_per_device"]
-    print(
-        f"| {model} | {batch} x {context} | {estimate / 1e6:.0f} MB | {peak / 1e6:.0f} MB | {estimate / peak - 1:+.1%} |"
-    )
+    sizes = f"{estimate / 1e6:.0f} MB | {peak / 1e6:.0f} MB"
+    print(f"| {model} | {batch} x {context} | {sizes} | {estimate / peak - 1:+.1%} |")
 
 
 def seconds_to_plan(config: str, count: int) -> float:

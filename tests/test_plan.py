@@ -185,7 +185,7 @@ def test_a_config_for_256_chips_is_rewritten_for_the_devices_and_weights_at_hand
 @needs_mtf
 def test_verify(tiny, tmp_path):
     arguments = ("--config", save_as_gpt_neo(tiny, tmp_path), "--devices", "cpu:4", "--mesh", "data:2,model:2")
-    assert "ran a layer of this model on x:2,y:2" in plan_command(*arguments, "--batch", 2, "--verify").stderr
+    assert "lowered and ran a layer on x:2,y:2" in plan_command(*arguments, "--batch", 2, "--verify").stderr
 
 
 def test_another_shard_count_needs_a_conversion(tmp_path):

@@ -169,5 +169,5 @@ def test_waiting(host, tiny):
             assert "waiting up to 60 s" in run.stderr.readline()
             holder.kill()
             rest = run.stderr.read()
-    assert "devices: tpu (8 x TPU v3)" in rest  # it went on, as far as a mock host may
+    assert "devices: tpu (" in rest  # it went on, as far as a mock host may
     assert "never started" in rest

@@ -26,7 +26,7 @@ _ORBAX_ITEMS = ("params", "default", "state", "model")
 
 
 class NoWeights(InputError):
-    """There is nothing to read, which does not stop a plan."""
+    """No weights are known to be the config's, which does not stop a plan."""
 
 
 def step_of(path: AnyPath) -> int | None:

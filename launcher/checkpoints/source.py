@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 Place = AnyPath | HubFolder
 _CONFIG_NAMES = ("config.json", "hparams.json")
 _OLD_BUCKETS = ("gs://neo-models/", "gs://neo-d/", "gs://test-bucket-neo/")  # EleutherAI's, long closed
+_SAMPLE_BUCKETS = ("gs://your-bucket/", "gs://your-cloud-bucket/")  # in the originals' examples; anyone may own them
 
 
 @dataclass(frozen=True)
@@ -49,12 +50,12 @@ def find_source(options: ModelOptions, *, local_only: bool = False) -> Source:
     config = None if isinstance(named, HubFolder) or named.is_dir() else read_config(named)
     if options.checkpoint is not None:
         if local_only and not os.path.exists(os.path.expanduser(options.checkpoint)) and _is_remote(options.checkpoint):
-            raise NoWeights(f"{options.checkpoint} is not on this machine.")
+            raise NoWeights(f"{options.checkpoint} is remote, and a plan reads only local weights.")
         place = locate(options.checkpoint, Path(), options.revision, "--checkpoint")
     else:
         place = named if config is None else _own_weights(config, options.revision, local_only)
     if isinstance(place, HubFolder) and local_only:
-        raise NoWeights(f"{place} is not on this machine.")
+        raise NoWeights(f"{place} is on the hub, and a plan reads only local weights.")
     if options.revision is not None and not isinstance(place, HubFolder):
         raise InputError(f"--revision is for models on the hub, but {place} is not there. Leave it out.")
     checkpoint = pick_checkpoint(place, options.step)
@@ -80,6 +81,8 @@ def locate(text: str, base: AnyPath, revision: str | None, role: str) -> Place:
             raise NoWeights(
                 f"{role} is {brief(text, 300)}, a bucket that has closed. Give your copy with --checkpoint."
             )
+        if text.startswith(_SAMPLE_BUCKETS):
+            raise NoWeights(f"{role} is {brief(text, 300)}, a placeholder. Give your weights with --checkpoint.")
         return RemotePath.parse(text)
     if isinstance(base, RemotePath):
         return HubFolder(text, revision) if is_hub_id(text) else base / text
@@ -145,12 +148,12 @@ def _own_weights(config: Config, revision: str | None, local_only: bool) -> Plac
     if not is_here and has_weights(folder):
         own_name = folder.resolve().name if isinstance(folder, Path) else folder.name
         if Path(named).name != own_name and not named.startswith(_OLD_BUCKETS):
-            raise InputError(
+            raise NoWeights(
                 f"{config.path} names the checkpoint {brief(named, 300)}, which is not on this machine, while other "
                 f"weights lie beside it in {folder.absolute()}. Say which you mean with --checkpoint."
             )
         log.warning("%s is not on this machine: using the weights beside the config, in %s", named, folder.absolute())
         return folder
     if local_only and "://" in named:
-        raise NoWeights(f"{named} is not on this machine.")
+        raise NoWeights(f"{named} is remote, and a plan reads only local weights.")
     return locate(named, folder, revision or config.revision, f"the checkpoint of {config.path}")

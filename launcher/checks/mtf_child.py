@@ -6,6 +6,8 @@ import sys
 import types
 from typing import Any
 
+_MOST_WEIGHTS = 500_000_000
+
 
 def import_mesh_tensorflow() -> tuple[Any, Any]:
     """It asks for two things that TensorFlow has since dropped."""
@@ -37,16 +39,23 @@ def build_step(mtf: Any, mesh: Any, sizes: dict[str, int]) -> tuple[Any, float]:
 
 
 def judge(tf: Any, mtf: Any, case: dict[str, Any]) -> str | None:
+    def lower(sizes: dict[str, int]) -> tuple[Any, float]:
+        graph = mtf.Graph()
+        mesh = mtf.Mesh(graph, "mesh")
+        result, expected = build_step(mtf, mesh, sizes)
+        placement = mtf.placement_mesh_impl.PlacementMeshImpl(shape, case["layout"], ["device:CPU:0"] * devices)
+        return mtf.Lowering(graph, {mesh: placement}).export_to_tf_tensor(result), expected
+
     try:
+        shape, sizes = mtf.convert_to_shape(case["mesh_shape"]), case["sizes"]
+        devices = case["devices"] or shape.size
         with tf.Graph().as_default():
-            graph, shape = mtf.Graph(), mtf.convert_to_shape(case["mesh_shape"])
-            mesh = mtf.Mesh(graph, "mesh")
-            result, expected = build_step(mtf, mesh, case["sizes"])
-            devices = ["device:CPU:0"] * (case["devices"] or shape.size)
-            placement = mtf.placement_mesh_impl.PlacementMeshImpl(shape, case["layout"], devices)
-            output = mtf.Lowering(graph, {mesh: placement}).export_to_tf_tensor(result)
+            output, expected = lower(sizes)
+            # One machine plays every device. Where it cannot hold them all, it runs sizes that divide alike.
+            if devices * sizes["embd"] * (sizes["vocab"] + 3 * sizes["intermediate_expanded"]) > _MOST_WEIGHTS:
+                output, expected = lower({name: math.gcd(size, shape.size) for name, size in sizes.items()})
             # Folding constants would build every weight in the graph itself.
-            settings = tf.ConfigProto(inter_op_parallelism_threads=1)
+            settings = tf.ConfigProto()
             settings.graph_options.rewrite_options.disable_meta_optimizer = True
             settings.graph_options.optimizer_options.opt_level = tf.OptimizerOptions.L0
             with tf.Session(config=settings) as session:

@@ -46,4 +46,4 @@ def verify_layout(spec: ModelSpec, batch: int, layout: Layout) -> str:
     }
     if error := judge_layouts([case])[0]:
         raise LaunchError(f"Mesh TensorFlow rejects {layout.mesh_shape} with {layout.layout}: {error}")
-    return f"verified: Mesh TensorFlow ran a layer of this model on {layout.mesh_shape} with {layout.layout}"
+    return f"verified: Mesh TensorFlow lowered and ran a layer on {layout.mesh_shape} with {layout.layout}"

@@ -51,9 +51,13 @@ class Preflight:
 
     @cached_property
     def has_source(self) -> bool:
-        with contextlib.suppress(*[NoWeights] if self.weights_optional else []):
+        try:
             return bool(self.source)
-        return False
+        except NoWeights as absence:
+            if not self.weights_optional:
+                raise
+            log.info("planning from the config alone: %s", absence)
+            return False
 
     @cached_property
     def config(self) -> Config:

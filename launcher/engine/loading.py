@@ -50,7 +50,7 @@ class WeightLoader:
         head = None if tied else self._linear("head")
         positions = None if spec.rotary_dims else self._linear("positions")
         layers = []
-        # One layer's reading overlaps another's copying. Processes must agree on types in one order, so they take turns.
+        # One layer's reading overlaps another's copying, unless processes must agree on their types in order.
         with ThreadPoolExecutor(1 if self._peers.cluster else _LAYERS_AT_ONCE) as pool:
             for layer in pool.map(self._layer, (f"layers.{index}" for index in range(spec.layers))):
                 layers.append(layer)

@@ -80,7 +80,8 @@ def derive_layout(spec: ModelSpec, batch: int, devices: Sequence[Device], wanted
     def badness(split: tuple[int, int, int]) -> tuple[int, ...]:
         used = len(ranked) if on_tpu else math.prod(split)
         distance = abs(math.prod(split) - (len(ranked) if on_tpu else wanted))
-        return max(0, need(split) - ranked[used - 1].free_bytes), distance, split[2], need(split)
+        splits_no_heads = spec.heads % split[1] > 0
+        return max(0, need(split) - ranked[used - 1].free_bytes), distance, splits_no_heads, split[2], need(split)
 
     splits = [split for split in _splits(sizes, len(ranked)) if not on_tpu or len(ranked) % math.prod(split) == 0]
     x, y, z = best = min(splits, key=badness)
