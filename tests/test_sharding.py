@@ -69,7 +69,7 @@ def test_gpt_j_6b_lowers_for_the_tpu(data, shards, rows):
     norm, hidden, table = Norm(*[array(["model"], 4096)] * 2), 16384 // shards, linear(4096, 50400 // shards)
     attention = Branch(norm, linear(4096, 3 * heads * 256), linear(heads * 256, 4096), None)
     layer = Layer(None, attention, Branch(None, linear(4096, hidden), linear(hidden, 4096), None))
-    weights = Weights(table, None, None, [layer] * 28, norm, table)
+    weights = Weights(table, None, None, array(["model"], 2, 2048, 32), [layer] * 28, norm, table)
     cache = [LayerCache(*[array(["data", "model"], slots, heads, 2048, 256)] * 2)] * 28
     batch = Batch(*(array(["data"], size, dtype=np.int32) for size in (rows, rows, rows, slots + 1, 1, slots, 1)))
     programs = Programs(Transformer(spec, PlainKernels()), weights, mesh, 50257)

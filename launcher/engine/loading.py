@@ -19,6 +19,7 @@ from launcher.engine.precision import as_exact_type, column_peaks, exact_types, 
 from launcher.mesh.axes import MESH_AXIS, MODEL, share_size, share_slice
 from launcher.model.arrays import Branch, Layer, Linear, Norm, Weights
 from launcher.model.kernels import Kernels
+from launcher.model.transformer import rotary_table
 from launcher.spec import ModelSpec
 
 _LAYERS_AT_ONCE = 3
@@ -49,13 +50,15 @@ class WeightLoader:
         embedding = self._linear("embedding", biases=["head"] if tied else [])
         head = None if tied else self._linear("head")
         positions = None if spec.rotary_dims else self._linear("positions")
+        turns = self._place(dict.fromkeys(self._own, rotary_table(spec))) if spec.rotary_dims else None
         layers = []
         # One layer's reading overlaps another's copying, unless processes must agree on their types in order.
         with ThreadPoolExecutor(1 if self._peers.cluster else _LAYERS_AT_ONCE) as pool:
             for layer in pool.map(self._layer, (f"layers.{index}" for index in range(spec.layers))):
                 layers.append(layer)
                 on_progress(len(layers) / spec.layers)
-        return Weights(embedding, self._vector("embedding.shift"), positions, layers, self._norm("final_norm"), head)
+        shift = self._vector("embedding.shift")
+        return Weights(embedding, shift, positions, turns, layers, self._norm("final_norm"), head)
 
     def _head_repeats_embedding(self) -> bool:
         tables = [self._tensors[f"{name}.weight"].transposed() for name in ("head", "embedding")]

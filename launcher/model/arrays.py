@@ -47,6 +47,7 @@ class Weights:
     embedding: Linear  # [width, vocabulary]
     shift: Array | None  # [width], added to every embedding
     positions: Linear | None  # [width, context]; absent with rotary positions
+    turns: Array | None  # `rotary_table`; absent with learnt positions
     layers: list[Layer]
     final_norm: Norm | None
     head: Linear | None  # absent when the embedding serves

@@ -21,7 +21,7 @@ class Transformer:
     def hidden_states(self, weights: Weights, cache: Cache, batch: Batch) -> tuple[Array, Cache]:
         """The last layer's output [rows, width], and the cache with the batch's tokens added."""
         x = self._embed(weights, batch)
-        turns = self._rotary_turns(batch.positions) if self.spec.rotary_dims else None
+        turns = None if weights.turns is None else weights.turns[:, batch.positions, None, None]
         block = jax.jit(self._block, static_argnames="window")  # traced once for each kind of layer
         updated = []
         for layer, layer_cache, window in zip(weights.layers, cache, self.spec.windows, strict=True):
@@ -86,12 +86,12 @@ class Transformer:
     def _normalize(self, x: Array, norm: Norm | None, live: Array) -> Array:
         return x if norm is None else self.kernels.normalize(x, norm, self.spec.norm_epsilon, live)
 
-    def _rotary_turns(self, positions: Array) -> Array:
-        """Cosines and sines [2, rows, 1, 1, rotary_dims / 2], of angles rounded to float32 as the original's are."""
-        dims = self.spec.rotary_dims
-        frequencies = 1 / np.float32(10000) ** (np.arange(0, dims, 2, dtype=np.float32) / dims)
-        angles = np.outer(np.arange(self.spec.context, dtype=np.float32), frequencies)
-        return jnp.asarray(np.stack([np.cos(angles), np.sin(angles)]))[:, positions, None, None]
+
+def rotary_table(spec: ModelSpec) -> np.ndarray:
+    """Cosines and sines [2, context, rotary_dims / 2], of angles rounded to float32 as the original's are."""
+    frequencies = 1 / np.float32(10000) ** (np.arange(0, spec.rotary_dims, 2, dtype=np.float32) / spec.rotary_dims)
+    angles = np.outer(np.arange(spec.context, dtype=np.float32), frequencies)
+    return np.stack([np.cos(angles), np.sin(angles)])
 
 
 def _rotate(x: Array, turns: Array) -> Array:
