@@ -93,8 +93,7 @@ def time_start(entrant: Entrant, prompt: list[int]) -> tuple[float, int]:
 
 def ceiling(preflight: Preflight, work: Workload, bandwidth: float, flops: float) -> float:
     """Tokens a second if each step took only the longer of reading the weights and multiplying by them."""
-    plan = preflight.plan()
-    spec, weight_bytes = plan.spec, plan.weight_bytes
+    spec, weight_bytes = preflight.spec, preflight.plan().demand.footprint.weights(1)
     layers, head = spec.layers * spec.width * (4 * spec.width + 2 * spec.mlp_width), spec.width * spec.vocab_size
     first = max(weight_bytes / bandwidth, 2 * work.prompts * (work.prompt_tokens * layers + head) / flops)
     later = max(weight_bytes / bandwidth, 2 * work.prompts * (layers + head) / flops)

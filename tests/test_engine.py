@@ -70,7 +70,8 @@ def test_a_lossy_precision_is_the_model_with_rounded_weights(tmp_path, kernels, 
     for name, matrix in tiny.tensors.items():
         if matrix.ndim == 2:
             scale = np.abs(matrix).max(1, keepdims=True) / np.float32(127)
-            tiny.tensors[name] = np.rint(matrix / scale) * scale if precision == "int8" else matrix.astype(precision)
+            kept_as = "float16" if precision == "int8" and ".h." not in name else precision
+            tiny.tensors[name] = np.rint(matrix / scale) * scale if kept_as == "int8" else matrix.astype(kept_as)
     tiny.check(model.generate([[4, 0, 99]], max_new_tokens=12, temperature=0, logprobs=True, ignore_eos=True)[0])
 
 

@@ -54,6 +54,17 @@ def test_gpt_neo_with_a_dead_bucket_and_a_foreign_pointer(tmp_path, dtype):
         assert opened(config, checkpoint=tmp_path / "run" / named).source.checkpoint.step == 900
 
 
+def test_a_run_wins_over_its_base_and_two_bases_are_a_choice(tiny, tmp_path):
+    config = save_as_gpt_neo(tiny, tmp_path)
+    for name in ("model.ckpt", "best.ckpt"):
+        write_bundle(tmp_path / name, [("gpt2/wte", np.zeros((1, 1), "f"))])
+    assert opened(config).source.checkpoint.step == 1000
+    for path in tmp_path.glob("*-1000.*"):
+        path.unlink()
+    with pytest.raises(InputError, match=r"best\.ckpt\.index, model\.ckpt\.index"):
+        opened(tmp_path)
+
+
 def test_a_flipped_bit_fails_its_checksum_unless_it_is_the_optimisers(tiny, tmp_path):
     config, data = save_as_gpt_neo(tiny, tmp_path), tmp_path / "model.ckpt-1000.data-00000-of-00001"
     content = bytearray(data.read_bytes())

@@ -99,12 +99,10 @@ def _checkpoints_under(folder: AnyPath) -> Iterator[Checkpoint]:
     for child in _children(folder):
         if (step := step_of(child)) is not None:
             # Flax once saved each step as one msgpack file.
-            inside = (
-                _checkpoints_in(child)
-                if child.is_dir()
-                else [Checkpoint(PlainFolder(folder), child.name)] * ("_" in child.name)
-            )
-            yield from (replace(checkpoint, step=step) for checkpoint in inside)
+            if child.name.startswith("checkpoint_") and not child.is_dir():
+                yield Checkpoint(PlainFolder(folder), child.name, step=step)
+            elif child.is_dir():
+                yield from (replace(checkpoint, step=step) for checkpoint in _checkpoints_in(child))
 
 
 def _checkpoints_in(folder: AnyPath) -> Iterator[Checkpoint]:
@@ -119,7 +117,9 @@ def _checkpoints_in(folder: AnyPath) -> Iterator[Checkpoint]:
     elif _is_orbax(folder):
         yield Checkpoint(plain, "", "orbax")
     elif prefixes := _bundle_prefixes(names) or _pointed_prefix(folder):
-        yield from (_bundle(folder, prefix) for prefix in sorted(prefixes))
+        bundles = [_bundle(folder, prefix) for prefix in sorted(prefixes)]
+        # A bundle with no step is what a run started from, as OpenAI's model.ckpt is. Several are a choice to make.
+        yield from [each for each in bundles if each.step is not None] or (bundles if len(bundles) == 1 else [])
     elif items := [child for child in children if child.is_dir() and step_of(child) is None and _is_orbax(child)]:
         usual_items = [item for name in _ORBAX_ITEMS for item in items if item.name == name]
         if usual_items or len(items) == 1:
@@ -161,6 +161,6 @@ def _no_weights(place: AnyPath | HubFolder) -> InputError:
             return NoWeights(
                 f"{path} is an archive, and there are no weights beside it. Unpack it first, as with `tar -xf`."
             )
-    files = [path.name for path in paths if path.name.endswith(_WEIGHT_ENDINGS)]
+    files = [path.name for path in paths if path.name.endswith((*_WEIGHT_ENDINGS, tf_bundle.SUFFIX))]
     seen = f" It has {', '.join(files[:4])}." if files else ""
     return NoWeights(f"{place} holds no weights that launch can read.{seen} Give a folder or file with --checkpoint.")

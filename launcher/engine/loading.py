@@ -116,7 +116,7 @@ class WeightLoader:
             return joined
 
         read = {shard: pieces(shard) for shard in self._own}
-        dtype, is_exact = self._type_for([values for own in read.values() for _, values in own])
+        dtype, is_exact = self._type_for(names[0], [values for own in read.values() for _, values in own])
         self._sizes += [(dtype, math.prod(matrix.shape)) for matrix in matrices]
         scales = {shard: self._scales(own, outputs) for shard, own in read.items()} if dtype == "int8" else None
 
@@ -134,12 +134,13 @@ class WeightLoader:
             self._place(weights), self._place(biases_by_shard), outputs, self._place(scales) if scales else None
         )
 
-    def _type_for(self, arrays: list[np.ndarray]) -> tuple[str, bool]:
+    def _type_for(self, name: str, arrays: list[np.ndarray]) -> tuple[str, bool]:
         """And whether it holds them exactly. Every process must take the same."""
-        if self._precision != "auto":
+        is_spared = self._precision == "int8" and self._described[f"{name}.weight"].is_table
+        if self._precision != "auto" and not is_spared:
             return self._precision, False
         exact = set.intersection(*map(set, self._peers.gather(sorted(exact_types(arrays)))))
-        return min(exact, default="float32"), True
+        return ("float16", False) if is_spared and not exact else (min(exact, default="float32"), True)
 
     def _scales(self, pieces: list[Piece], outputs: int) -> np.ndarray:
         peaks = np.zeros(self._kernels.padded_outputs(outputs), np.float32)

@@ -43,7 +43,7 @@ class Peers:
             return cls()
         if found.process_id is None:
             raise DeviceError(
-                f"this process is in a {found.kind} of {found.processes}, but nothing says which it is. Give "
+                f"this {found.kind} has {found.processes} processes, but nothing says which this one is. Give "
                 "--coordinator, --processes and --process-id."
             )
         return cls(found)

@@ -36,7 +36,8 @@ class Footprint:
         self._groups = Counter[tuple[tuple[Axis, ...], int]]()
         self.largest_stored = 0
         for name, tensor in spec.tensors().items():
-            self._groups[tensor.axes, min(stored_bytes[name], most_bytes) if len(tensor.axes) > 1 else FLOAT32] += 1
+            loaded = min(stored_bytes[name], max(most_bytes, 2) if tensor.is_table else most_bytes)
+            self._groups[tensor.axes, loaded if len(tensor.axes) > 1 else FLOAT32] += 1
             self.largest_stored = max(self.largest_stored, math.prod(tensor.shape) * stored_bytes[name])
         self._weights: dict[int, int] = {}
 

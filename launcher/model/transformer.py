@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from launcher.mesh.axes import MODEL
-from launcher.model.arrays import Batch, Branch, Cache, Layer, LayerCache, Linear, Norm, Weights
+from launcher.model.arrays import Batch, Branch, Cache, Layer, LayerCache, Norm, Weights
 from launcher.model.kernels import Kernels
 from launcher.spec import ModelSpec
 
@@ -41,16 +41,12 @@ class Transformer:
     @jax.named_scope("embed")
     def _embed(self, weights: Weights, batch: Batch) -> Array:
         owner, column = jnp.divmod(batch.tokens, weights.embedding.outputs)
-        x = self._look_up(weights.embedding, column)
+        x = self.kernels.look_up(weights.embedding, column)
         if _is_split():
             x = jax.lax.psum(jnp.where(owner[:, None] == jax.lax.axis_index(MODEL), x, 0), MODEL)
         if weights.shift is not None:
             x += weights.shift
-        return x if weights.positions is None else x + self._look_up(weights.positions, batch.positions)
-
-    def _look_up(self, table: Linear, columns: Array) -> Array:
-        rows = self.kernels.look_up(table, columns)
-        return rows if table.scale is None else rows * table.scale[columns, None]
+        return x if weights.positions is None else x + self.kernels.look_up(weights.positions, batch.positions)
 
     def _block(
         self, x: Array, layer: Layer, cache: LayerCache | None, batch: Batch, turns: Array | None, window: int
