@@ -1,6 +1,6 @@
-"""Each engine behind one greedy `generate(prompts, count)` on token ids, in float32.
+"""Each engine behind one `generate(job)` on token ids.
 
-Run as `engines.py ENGINE MODEL THREADS`, it answers each JSON request on standard input with one line.
+Run as `engines.py ENGINE MODEL THREADS PRECISION SPECULATES`, it answers each JSON job on standard input with one line.
 """
 
 import json
@@ -8,105 +8,198 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
+
+TEMPERATURE, TOP_P, BATCH = 0.9, 0.9, 16
+GUESSES = 7  # for the peers' own lookup
 
 Prompts = list[list[int]]
-Generate = Callable[[Prompts, int], Prompts]
 
 
-def launch(model: str, _threads: int) -> Generate:
+@dataclass(frozen=True)
+class Job:
+    prompts: Prompts
+    count: int
+    sampled: bool = False
+    end_tokens: list[int] | None = None
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: str
+    threads: int
+    precision: str  # float32, which is our `auto`, or int8
+    speculates: bool
+
+
+Generate = Callable[[Job], Prompts]
+
+
+def launch(setup: Setup) -> Generate:
     import launcher
 
-    loaded = launcher.load(model, devices="cpu")
-    return lambda prompts, count: [
-        each.tokens for each in loaded.generate(prompts, max_new_tokens=count, temperature=0, ignore_eos=True)
-    ]
+    loaded = launcher.load(setup.model, devices="cpu", precision=setup.precision.replace("float32", "auto"))
 
-
-def transformers(model: str, threads: int) -> Generate:
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    torch.set_num_threads(threads)
-    loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
-    loaded.generation_config.eos_token_id = None
-
-    def generate(prompts: Prompts, count: int) -> Prompts:
-        ids = torch.tensor(prompts)
-        with torch.inference_mode():
-            made = loaded.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False)
-        return made[:, ids.shape[1] :].tolist()
+    def generate(job: Job) -> Prompts:
+        options = {"temperature": TEMPERATURE * job.sampled, "top_p": TOP_P, "no_speculation": not setup.speculates}
+        return [
+            each.tokens for each in loaded.generate(job.prompts, max_new_tokens=job.count, ignore_eos=True, **options)
+        ]
 
     return generate
 
 
-def ctranslate2(model: str, threads: int) -> Generate:
+def transformers(setup: Setup) -> Generate:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    torch.set_num_threads(setup.threads)
+    loaded = AutoModelForCausalLM.from_pretrained(setup.model, dtype=torch.float32).eval()
+    loaded.generation_config.eos_token_id = None
+
+    def generate_batch(prompts: Prompts, job: Job) -> Prompts:
+        width = max(map(len, prompts))
+        ids = torch.tensor([[-1] * (width - len(prompt)) + prompt for prompt in prompts])
+        options = {"temperature": TEMPERATURE, "top_p": TOP_P, "top_k": 0} if job.sampled else {}
+        options |= {"prompt_lookup_num_tokens": GUESSES} if setup.speculates else {}
+        options |= {"eos_token_id": job.end_tokens, "pad_token_id": job.end_tokens[0]} if job.end_tokens else {}
+        with torch.inference_mode():
+            made = loaded.generate(
+                ids.clamp(min=0),
+                attention_mask=(ids >= 0).long(),
+                max_new_tokens=job.count,
+                do_sample=job.sampled,
+                **options,
+            )
+        return made[:, width : width + job.count].tolist()
+
+    return lambda job: [
+        tokens
+        for start in range(0, len(job.prompts), BATCH)
+        for tokens in generate_batch(job.prompts[start:][:BATCH], job)
+    ]
+
+
+def ctranslate2(setup: Setup) -> Generate:
     sys.modules["transformers"] = sys.modules["torch"] = None  # its converters would import them, at its cost
     import ctranslate2
 
-    loaded = ctranslate2.Generator(model, compute_type="float32", intra_threads=threads)
-    with open(f"{model}/vocabulary.json", encoding="utf-8") as file:
+    loaded = ctranslate2.Generator(setup.model, compute_type=setup.precision, intra_threads=setup.threads)
+    with open(f"{setup.model}/vocabulary.json", encoding="utf-8") as file:
         words = json.load(file)
 
-    def generate(prompts: Prompts, count: int) -> Prompts:
-        spelt = [[words[token] for token in prompt] for prompt in prompts]
-        made = loaded.generate_batch(spelt, max_length=count, end_token=[], include_prompt_in_result=False)
+    def generate(job: Job) -> Prompts:
+        spelt = [[words[token] for token in prompt] for prompt in job.prompts]
+        options = (
+            {"sampling_topk": 0, "sampling_topp": TOP_P, "sampling_temperature": TEMPERATURE} if job.sampled else {}
+        )
+        made = loaded.generate_batch(
+            spelt, max_length=job.count, end_token=[], include_prompt_in_result=False, **options
+        )
         return [each.sequences_ids[0] for each in made]
 
     return generate
 
 
-def openvino(model: str, threads: int) -> Generate:
+def _openvino_settings(setup: Setup) -> dict[str, object]:
+    """In 8 bits it keeps its defaults, which also round the activations and the cache."""
+    exact = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+    return {"INFERENCE_NUM_THREADS": setup.threads} | (exact if setup.precision == "float32" else {})
+
+
+def openvino(setup: Setup) -> Generate:
     import numpy as np
     import openvino as ov
     import openvino_genai
 
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
-    loaded = openvino_genai.LLMPipeline(model, "CPU", INFERENCE_NUM_THREADS=threads, **settings)
+    lookup = {"prompt_lookup": True} if setup.speculates else {}
+    loaded = openvino_genai.LLMPipeline(setup.model, "CPU", **_openvino_settings(setup), **lookup)
 
-    def generate(prompts: Prompts, count: int) -> Prompts:
-        ids = np.array(prompts, np.int64)
+    def generate(job: Job) -> Prompts:
+        ids = np.array(job.prompts, np.int64)
         inputs = openvino_genai.TokenizedInputs(ov.Tensor(ids), ov.Tensor(np.ones_like(ids)))
-        return loaded.generate(inputs, max_new_tokens=count, ignore_eos=True, do_sample=False).tokens
+        options = {"temperature": TEMPERATURE, "top_p": TOP_P} if job.sampled else {}
+        options |= {"num_assistant_tokens": GUESSES, "max_ngram_size": 3} if setup.speculates else {}
+        return loaded.generate(
+            inputs, max_new_tokens=job.count, ignore_eos=True, do_sample=job.sampled, **options
+        ).tokens
 
     return generate
 
 
-def llama_cpp(model: str, threads: int) -> Generate:
+def openvino_refilling(setup: Setup) -> Generate:
+    import numpy as np
+    import openvino as ov
+    import openvino_genai
+
+    scheduler = openvino_genai.SchedulerConfig()
+    scheduler.cache_size, scheduler.max_num_seqs = 2, BATCH
+    loaded = openvino_genai.ContinuousBatchingPipeline(setup.model, scheduler, "CPU", _openvino_settings(setup))
+
+    def generate(job: Job) -> Prompts:
+        config = openvino_genai.GenerationConfig(max_new_tokens=job.count, stop_token_ids=set(job.end_tokens))
+        inputs = [ov.Tensor(np.array([prompt], np.int64)) for prompt in job.prompts]
+        return [each.m_generation_ids[0] for each in loaded.generate(inputs, [config] * len(inputs))]
+
+    return generate
+
+
+def llama_cpp(setup: Setup) -> Generate:
     """With its default float16 cache, which is in its favour."""
     import llama_cpp as llama
     import numpy as np
+    from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
     llama.llama_backend_init()
-    loaded = llama.llama_model_load_from_file(model.encode(), llama.llama_model_default_params())
+    loaded = llama.llama_model_load_from_file(setup.model.encode(), llama.llama_model_default_params())
     size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(loaded))
-    batch, contexts = llama.llama_batch_init(2048, 0, 1), {}
+    batch, contexts, lookup = llama.llama_batch_init(2048, 0, 1), {}, LlamaPromptLookupDecoding(3, GUESSES)
+    sampler = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
+    for stage in (
+        llama.llama_sampler_init_temp(TEMPERATURE),
+        llama.llama_sampler_init_top_p(TOP_P, 1),
+        llama.llama_sampler_init_dist(0),
+    ):
+        llama.llama_sampler_chain_add(sampler, stage)
 
-    def step(context: object, runs: Prompts, start: int) -> list[int]:
-        row, last_rows = 0, []
+    def step(context: object, runs: Prompts, start: int, sampled: bool, wanted: int = 1) -> list[int]:
+        row, rows = 0, []
         for sequence, run in enumerate(runs):
             for offset, token in enumerate(run):
-                batch.token[row], batch.pos[row], batch.logits[row] = token, start + offset, offset == len(run) - 1
+                batch.token[row], batch.pos[row], batch.logits[row] = token, start + offset, offset >= len(run) - wanted
                 batch.n_seq_id[row], batch.seq_id[row][0] = 1, sequence
                 row += 1
-            last_rows.append(row - 1)
+            rows += range(row - wanted, row)
         batch.n_tokens = row
         if llama.llama_decode(context, batch):
             raise RuntimeError("llama_decode failed")
-        return [
-            int(np.ctypeslib.as_array(llama.llama_get_logits_ith(context, at), (size,)).argmax()) for at in last_rows
-        ]
+        if sampled:
+            return [llama.llama_sampler_sample(sampler, context, at) for at in rows]
+        return [int(np.ctypeslib.as_array(llama.llama_get_logits_ith(context, at), (size,)).argmax()) for at in rows]
 
-    def generate(prompts: Prompts, count: int) -> Prompts:
-        shape = len(prompts), len(prompts[0]) + count
+    def speculate(context: object, tokens: list[int], longest: int) -> list[int]:
+        while len(tokens) < longest:
+            guesses = lookup(np.array(tokens, np.intc)).tolist()
+            picked = step(context, [[tokens[-1], *guesses]], len(tokens) - 1, False, 1 + len(guesses))
+            right = next((index for index, guess in enumerate(guesses) if guess != picked[index]), len(guesses))
+            tokens += picked[: right + 1]
+            llama.llama_memory_seq_rm(llama.llama_get_memory(context), 0, len(tokens) - 1, -1)
+        return tokens[:longest]
+
+    def generate(job: Job) -> Prompts:
+        length = len(job.prompts[0])
+        shape = len(job.prompts), length + job.count
         if shape not in contexts:
             options = llama.llama_context_default_params()
             options.n_seq_max, options.n_ctx = shape[0], shape[0] * -(-shape[1] // 256) * 256
-            options.n_threads = options.n_threads_batch = threads
+            options.n_threads = options.n_threads_batch = setup.threads
             contexts[shape] = llama.llama_init_from_model(loaded, options)
-        llama.llama_memory_clear(llama.llama_get_memory(contexts[shape]), False)
-        steps = [step(contexts[shape], prompts, 0)]
-        while len(steps) < count:
-            steps.append(step(contexts[shape], [[token] for token in steps[-1]], len(prompts[0]) + len(steps) - 1))
+        llama.llama_memory_clear(llama.llama_get_memory(context := contexts[shape]), False)
+        steps = [step(context, job.prompts, 0, job.sampled)]
+        if setup.speculates:
+            return [speculate(context, job.prompts[0] + steps[0], shape[1])[length:]]
+        while len(steps) < job.count:
+            steps.append(step(context, [[token] for token in steps[-1]], length + len(steps) - 1, job.sampled))
         return [list(tokens) for tokens in zip(*steps, strict=True)]
 
     return generate
@@ -117,14 +210,13 @@ def peak_bytes() -> int:
         return next(1024 * int(line.split()[1]) for line in status if line.startswith("VmHWM"))
 
 
-def serve(engine: str, model: str, threads: str) -> None:
+def serve(engine: str, model: str, threads: str, precision: str, speculates: str) -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # engines print
-    generate = globals()[engine](model, int(threads))
+    generate = globals()[engine](Setup(model, int(threads), precision, speculates == "True"))
     for line in sys.stdin:
-        prompts, count = json.loads(line)
-        started = time.perf_counter()
-        tokens = generate(prompts, count)
+        job, started = Job(**json.loads(line)), time.perf_counter()
+        tokens = generate(job)
         answer = {"seconds": time.perf_counter() - started, "tokens": tokens, "peak_bytes": peak_bytes()}
         print(json.dumps(answer), file=answers, flush=True)
 

@@ -1,6 +1,7 @@
 """The disposable files that make later runs start quickly."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import tempfile
@@ -30,6 +31,11 @@ def cache_folder(name: str) -> Path | None:
 
 def fingerprint(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
+
+
+@functools.cache
+def source_digest(package: Path) -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")))).hexdigest()
 
 
 def recall(folder: Path | None, key: str) -> bytes | None:

@@ -9,11 +9,11 @@ from numbers import Integral, Real
 from typing import Any
 
 from launcher.errors import InputError, brief, suggest
+from launcher.storage import PRECISIONS
 
 DEFAULT_NEW_TOKENS = 128
 DEFAULT_TEMPERATURE = 0.9
-# Each precision, and the most bytes that a weight takes in it.
-PRECISIONS = {"auto": 4, "bfloat16": 2, "float16": 2, "int8": 1}
+MOST_ALTERNATIVES = 20  # tokens that a score can list beside its own
 _LARGEST_COUNT = 2**31 - 1
 
 
@@ -91,6 +91,7 @@ class Generation:
     ignore_eos: bool = False
     truncate: bool = False
     logprobs: bool = False
+    no_speculation: bool = False
     entmax: bool = False  # gpt-neo's --entmax_sampling, which takes the place of the softmax
 
     def __post_init__(self) -> None:

@@ -17,11 +17,6 @@ class TensorSpec:
     shape: tuple[int, ...]
     axes: tuple[Axis, ...]
 
-    @property
-    def is_table(self) -> bool:
-        """Tables are never kept in under 16 bits: in 8, they raise GPT-2's perplexity by several percent."""
-        return len(self.axes) == 2 and self.axes[1] in ("vocab", "position")
-
 
 @dataclass(frozen=True)
 class ModelSpec:

@@ -51,8 +51,8 @@ def _options_that_fit(demand: Demand, devices: Sequence[Device]) -> Iterator[str
             yield f"--batch {most.shape.slots * most.plan.mesh.data}"
     if context := with_context(demand):
         yield context.strip()
-    for precision, size in (("bfloat16", 2), ("int8", 1)):
-        narrower = demand.footprint.at_width(size)
+    for precision in ("bfloat16", "int8", "int4"):
+        narrower = demand.footprint.at_precision(precision)
         if narrower.weights(1) < demand.footprint.weights(1):
             context = with_context(replace(demand, footprint=narrower))
             if context is not None:

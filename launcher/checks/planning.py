@@ -62,7 +62,11 @@ class Planning:
             return derive_layout(footprint.spec, self.batch, self.devices, plan.mesh.size)
         if dialect == "mesh-transformer-jax":  # which samples from 16-bit weights
             return derive_replicas(
-                footprint.at_width(2), self.batch, self.devices, legal_shard_counts(footprint.spec), self.saved_shards
+                footprint.at_precision("bfloat16"),
+                self.batch,
+                self.devices,
+                legal_shard_counts(footprint.spec),
+                self.saved_shards,
             )
         return None
 

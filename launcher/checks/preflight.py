@@ -28,7 +28,7 @@ from launcher.mesh.axes import MeshShape
 from launcher.mesh.memory import Footprint
 from launcher.mesh.planner import Demand, Plan
 from launcher.mesh.shapes import Work
-from launcher.options import PRECISIONS, Generation, ModelOptions, RunOptions
+from launcher.options import Generation, ModelOptions, RunOptions
 from launcher.spec import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -102,9 +102,9 @@ class Preflight:
     def demand(self, work: Work, *, fetch: bool) -> Demand:
         """Until the weights are read, their stored type is the bound, unless the config records a narrower one."""
         spec, is_own = self.early_spec, self.model.checkpoint is None and self.model.revision is None
-        most_bytes = min(PRECISIONS[self.run.precision], self.config.exact_bytes if is_own else 4)
+        most_bytes = self.config.exact_bytes if is_own else 8
         described = (self.has_source and self.source.saved_config) or self.config
-        stored: dict[str, int] = defaultdict(lambda: described.stored_bytes)
+        stored: dict[str, int] = defaultdict(lambda: min(described.stored_bytes, most_bytes))
         if self.has_source and (fetch or self.source.checkpoint.is_downloaded()):
             if self.spec.vocab_size != spec.vocab_size:
                 folder = self.tensors["embedding.weight"].file.parent
@@ -112,8 +112,11 @@ class Preflight:
                     f"{self.source.checkpoint} has {self.spec.vocab_size} tokens, but its config says "
                     f"{spec.vocab_size}. Give its folder as --config, which trusts the tensors: {folder}"
                 )
-            spec, stored = self.spec, {name: tensor.dtype.itemsize for name, tensor in self.tensors.items()}
-        return Demand(Footprint(spec, stored, most_bytes), work, self.context, self.run.batch, self._mesh())
+            spec, stored = (
+                self.spec,
+                {name: min(tensor.dtype.itemsize, most_bytes) for name, tensor in self.tensors.items()},
+            )
+        return Demand(Footprint(spec, stored, self.run.precision), work, self.context, self.run.batch, self._mesh())
 
     def check_devices(self) -> None:
         """Refuses broken devices before anything slow happens. Busy ones pass if we may wait for them."""

@@ -59,6 +59,19 @@ class PromptRules:
             )
         return tokens
 
+    def encode_pair(self, pair: object) -> tuple[list[int], int]:
+        """A context and its continuation, each tokenized alone, and how many of the tokens are the context's."""
+        if not (isinstance(pair, list | tuple) and len(pair) == 2):
+            raise InputError(f"{brief(pair)} is not a pair. Give (context, continuation).")
+        context, continuation = self._token_ids(pair[0]) or self._start_of_text(), self._token_ids(pair[1])
+        if len(continuation) >= self.context:
+            raise InputError(
+                f"the continuation has {len(continuation):,} tokens, but the context of {self.context} has room for "
+                f"{self.context - 1}. Score it in parts."
+            )
+        tokens = self.encode(context + continuation)
+        return tokens, len(tokens) - len(continuation)
+
     def _token_ids(self, prompt: object) -> list[int]:
         if isinstance(prompt, str):
             if len(prompt) > MOST_PROMPT_CHARACTERS:

@@ -3,7 +3,6 @@
 import json
 import random
 import statistics
-import time
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Annotated
 
@@ -67,7 +66,7 @@ def _median_seconds(model: "Model", work: Workload) -> float:
     tokens, times = range(model.vocabulary.real_size), list[float]()
     while len(times) < _MOST_RUNS and sum(times) < _ENOUGH_SECONDS:
         prompts = [random.choices(tokens, k=work.prompt_tokens) for _ in range(work.prompts)]
-        started = time.perf_counter() - model.programs.compile_seconds
+        started = model.programs.clock()
         model.generate(prompts, max_new_tokens=work.new_tokens, temperature=0, ignore_eos=True)
-        times.append(time.perf_counter() - model.programs.compile_seconds - started)
+        times.append(model.programs.clock() - started)
     return statistics.median(times)

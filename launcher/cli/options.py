@@ -31,7 +31,11 @@ Tokenizer = Annotated[
 ]
 Precision = Annotated[
     str,
-    Option(metavar="TYPE", help="auto changes no weight; bfloat16, float16 and int8 round them.", rich_help_panel=_RUN),
+    Option(
+        metavar="TYPE",
+        help="auto changes no weight; bfloat16, float16, int8 and int4 round them.",
+        rich_help_panel=_RUN,
+    ),
 ]
 Devices = Annotated[
     str,

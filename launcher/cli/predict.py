@@ -46,6 +46,9 @@ def predict(
     samples: Annotated[int, _sampling(metavar="N", help="Completions for each prompt.")] = 1,
     stop: Annotated[list[str] | None, _sampling(metavar="TEXT", help="End before this text. May be repeated.")] = None,
     ignore_eos: Annotated[bool, _sampling("--ignore-eos", help="Go on past end-of-text.")] = False,
+    no_speculation: Annotated[
+        bool, _sampling("--no-speculation", help="Make no guesses. Results are the same, and take less memory.")
+    ] = False,
     logprobs: Annotated[bool, _result("--logprobs", help="Add each token's log-probability.")] = False,
     result_format: Annotated[
         Format | None,
@@ -82,6 +85,7 @@ def predict(
         ignore_eos=ignore_eos,
         truncate=truncate,
         logprobs=logprobs,
+        no_speculation=no_speculation,
     )
     preflight = Preflight(
         ModelOptions(config, checkpoint, step, revision, tokenizer),

@@ -1,165 +1,101 @@
-"""The decode loop's one step: schedule, run, record. Drafts join and leave between steps."""
+"""The decode loop's one step: schedule, guess, run, record. Drafts join and leave between steps."""
 
-import math
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-from jax import Array
-
-from launcher.engine.completion import Draft
-from launcher.engine.programs import Programs
-from launcher.engine.sampling import RowSettings, Stages, grid_side
-from launcher.errors import LaunchError
+from launcher.engine.completion import Draft, TokenScore
+from launcher.engine.programs import MOST_STEPS, Programs
+from launcher.engine.slots import Slot, Slots
+from launcher.engine.speculation import Guesser
+from launcher.engine.steps import Run, Stepper
 from launcher.mesh.axes import DATA
 from launcher.mesh.shapes import WorkShape
-from launcher.model.arrays import Batch
+
+_SECONDS_A_ROLL = 0.06  # text reaches the user, and new drafts get in, only between them
 
 
-@dataclass(frozen=True)
-class _Run:
-    """A draft's tokens `start` to `stop`, in the rows of its replica from `row` on."""
-
-    draft: Draft
-    replica: int
-    slot: int
-    row: int
-    start: int
-    stop: int
-
-    @property
-    def end_row(self) -> int:
-        return self.row + self.stop - self.start
-
-    @property
-    def wants_token(self) -> bool:
-        return self.stop == len(self.draft.tokens) < self.draft.longest
-
-    @property
-    def scored_tokens(self) -> list[int]:
-        """The prompt tokens that this run's rows predict, if their log-probabilities are wanted."""
-        stop = min(self.stop + 1, self.draft.prompt_length)
-        return self.draft.tokens[self.start + 1 : stop] if self.draft.generation.logprobs else []
+@dataclass
+class _Seat:
+    slot: Slot
+    due: int  # in tokens read. Short prompts pass long ones, but not for ever.
+    has_started: bool = False
 
 
 class Batcher:
-    def __init__(self, programs: Programs, shape: WorkShape) -> None:
-        self._programs, self._shape = programs, shape
-        self._cache = programs.empty_cache(shape)
-        self._replicas: list[dict[int, Draft]] = [{} for _ in range(programs.mesh.shape[DATA])]  # oldest first
+    def __init__(self, programs: Programs, shape: WorkShape, guesser: Guesser) -> None:
+        self.shape, self._programs, self._guesser = shape, programs, guesser
+        self._stepper = Stepper(programs, shape)
+        self._slots = Slots(shape, programs.mesh.shape[DATA], programs.spec.windows)
+        self._seats: dict[Draft, _Seat] = {}
+        self._steps, self._most_steps = 0, MOST_STEPS
 
     @property
-    def has_room(self) -> bool:
-        return any(len(drafts) < self._shape.slots for drafts in self._replicas)
+    def room(self) -> int:
+        return self._slots.free
 
     def admit(self, draft: Draft) -> None:
-        assert draft.longest <= self._shape.capacity
-        drafts = min(self._replicas, key=len)
-        drafts[next(slot for slot in range(self._shape.slots) if slot not in drafts)] = draft
+        assert draft.longest <= self.shape.capacity
+        due = self._steps * self.shape.prefill_rows + draft.prompt_length
+        self._seats[draft] = _Seat(self._slots.take(draft.unscored_prefix), due)
+
+    def remove(self, draft: Draft) -> None:
+        self._slots.release(self._seats.pop(draft).slot)
 
     def step(self) -> None:
-        """Gives each decoding draft a token, and reads as much of the waiting prompts as a step holds."""
+        """Gives each decoding draft a token or more, and reads as much of the waiting prompts as a step holds."""
+        self._steps += 1
         runs = self._schedule()
-        only_decoding = all(run.stop - run.start == 1 for run in runs)
-        batch, wanted = self._batch(runs, self._shape.slots if only_decoding else self._shape.prefill_rows)
-        self._cache, hidden, logits = self._programs.step(self._shape, self._cache, batch)
-        if any(run.scored_tokens for run in runs):
-            self._score_prompts(runs, hidden, batch)
-        if wanted:
-            self._pick_tokens(wanted, logits, batch)
-        for run in runs:
-            draft = run.draft
-            draft.cached = run.stop
-            if draft.cached == draft.longest:  # no new token was asked for
-                draft.finish("length")
-            if draft.finish_reason:
-                del self._replicas[run.replica][run.slot]
+        if any(not run.draft.new_tokens for run in runs):
+            self._read(runs)
+        elif runs:
+            with self._guesser.guessing(runs, self._stepper) as guessed:
+                (self._read if any(run.guesses for run in guessed) else self._roll)(guessed)
+        for draft in [draft for draft in self._seats if draft.finish_reason]:
+            self.remove(draft)
 
-    def _schedule(self) -> list[_Run]:
-        """Oldest first, which puts decoding drafts ahead of prompts: a long prompt never stalls them."""
-        runs = []
-        for replica, drafts in enumerate(self._replicas):
-            row = 0
-            for slot, draft in drafts.items():
-                if count := min(len(draft.tokens) - draft.cached, self._shape.prefill_rows - row):
-                    runs.append(_Run(draft, replica, slot, row, draft.cached, draft.cached + count))
-                    row += count
+    def _read(self, runs: list[Run]) -> None:
+        for run, scores in zip(runs, self._stepper.run(runs), strict=True):
+            self._record(run, scores)
+
+    def _roll(self, runs: list[Run]) -> None:
+        """Steps past an end-of-text token are wasted, so their number grows only as the text does."""
+        longest, started = max(run.draft.new_tokens for run in runs), self._programs.clock()
+        steps = min(self._most_steps, 1 + longest // 4, 1 + min(run.room for run in runs))
+        for run, scores in zip(runs, self._stepper.roll(runs, steps, self._programs.weights), strict=True):
+            self._record(run.with_guesses([score.token for score in scores[:-1]]), scores)
+        if not self._programs.several_hosts:  # whose timings would differ
+            self._most_steps = min(MOST_STEPS, 1 + int(steps * _SECONDS_A_ROLL / (self._programs.clock() - started)))
+
+    def _schedule(self) -> list[Run]:
+        """Decoding drafts go ahead of prompts, so a long prompt never stalls them."""
+        runs, rows_left = [], [self.shape.prefill_rows] * self._programs.mesh.shape[DATA]
+        for draft, seat in sorted(self._seats.items(), key=lambda pair: (not pair[0].new_tokens, pair[1].due)):
+            slot = seat.slot
+            if not rows_left[slot.replica]:
+                continue
+            if not seat.has_started:  # only now, since a prompt ahead of it may have filled in what they share
+                if (source := self._slots.start(slot, draft.unscored_prefix)) is not slot:
+                    self._stepper.copy_slot(source, slot)
+                seat.has_started, draft.cached, draft.reused = True, len(slot.tokens), len(slot.tokens)
+            # The last token that a draft can have is followed by nothing, so it is never read.
+            if count := min(min(len(draft.tokens), draft.longest - 1) - draft.cached, rows_left[slot.replica]):
+                runs.append(Run(draft, slot, draft.cached, draft.cached + count))
+                rows_left[slot.replica] -= count
+            else:
+                draft.finish("length")
         return runs
 
-    def _batch(self, runs: list[_Run], rows: int) -> tuple[Batch, dict[int, Draft]]:
-        """The step's input, and the draft behind each row of its logits."""
-        copies, slots = len(self._replicas), self._shape.slots
-        tokens, positions, owners = np.zeros((3, copies, rows), np.int32)
-        owners[:] = slots
-        run_starts, wanted = np.zeros((copies, slots + 1), np.int32), np.zeros((copies, slots), np.int32)
-        run_count, wanted_count = np.zeros((2, copies), np.int32)
-        waiting = {}
-        for run in runs:
-            replica, place = run.replica, (run.replica, slice(run.row, run.end_row))
-            tokens[place] = run.draft.tokens[run.start : run.stop]
-            positions[place] = range(run.start, run.stop)
-            owners[place] = run.slot
-            run_count[replica] += 1
-            run_starts[replica, run_count[replica] :] = run.end_row
-            if run.wants_token:
-                wanted[replica, wanted_count[replica]] = run.end_row - 1
-                waiting[replica * slots + int(wanted_count[replica])] = run.draft
-                wanted_count[replica] += 1
-        arrays: tuple[Any, ...] = (tokens, positions, owners, run_starts, run_count, wanted, wanted_count)
-        return Batch(*(array.ravel() for array in arrays)), waiting
-
-    def _score_prompts(self, runs: list[_Run], hidden: Array, batch: Batch) -> None:
-        copies = len(self._replicas)
-        following = np.zeros_like(batch.tokens).reshape(copies, -1)
-        for run in runs:
-            following[run.replica, run.row :][: len(run.scored_tokens)] = run.scored_tokens
-        live = batch.run_starts.reshape(copies, -1)[:, -1]
-        scores = self._programs.score(hidden, following.ravel(), live)
-        for run in runs:
-            own = scores.reshape(copies, -1)[run.replica, run.row :][: len(run.scored_tokens)]
-            run.draft.prompt_logprobs += map(_finite, own.tolist())
-
-    def _pick_tokens(self, wanted: dict[int, Draft], logits: Array, batch: Batch) -> None:
-        stages = Stages.needed_by(draft.generation for draft in wanted.values())
-        settings = self._row_settings(wanted, stages, len(logits))
-        tokens, logprobs = self._programs.pick(stages, logits, settings, batch.wanted_count)
-        for row, draft in wanted.items():
-            draft.accept(tokens[row], _finite(logprobs[row]))
-
-    def _row_settings(self, wanted: dict[int, Draft], stages: Stages, rows: int) -> RowSettings:
-        def setting(needed: bool, name: str) -> Any:
-            if not needed:
-                return None
-            values = np.ones(rows, np.float32)
-            values[list(wanted)] = [min(getattr(draft.generation, name), 1e30) for draft in wanted.values()]
-            return values
-
-        history: Any = None
-        noise: Any = None
-        if stages.penalty:
-            spec = self._programs.spec
-            history = np.full((rows, spec.context), spec.vocab_size, np.int32)
-            for row, draft in wanted.items():
-                history[row, : len(draft.tokens)] = draft.tokens
-        if stages.draw:
-            noise = np.ones((rows, 2, grid_side(self._programs.real_size)), np.float32)
-            for row, draft in wanted.items():
-                noise[row] = draft.random.standard_exponential(noise.shape[1:]) + 1e-20  # it is a divisor
-        return RowSettings(
-            penalty=setting(stages.penalty, "repetition_penalty"),
-            history=history,
-            temperature=setting(stages.draw, "temperature"),
-            noise=noise,
-            top_k=setting(stages.top_k, "top_k"),
-            top_p=setting(stages.top_p, "top_p"),
-            entmax=setting(stages.entmax, "entmax"),
-        )
-
-
-def _finite(logprob: float) -> float:
-    if not math.isfinite(logprob):
-        raise LaunchError(
-            "the model's logits are not finite, so the run has stopped. The checkpoint probably holds NaN or "
-            "infinity, as a training run that diverged leaves: try an earlier step."
-        )
-    return logprob
+    @staticmethod
+    def _record(run: Run, scores: list[TokenScore]) -> None:
+        draft, read = run.draft, run.stop - len(run.guesses)
+        guesses = iter(run.guesses)
+        for position, score in zip(run.wanted, scores, strict=True):
+            draft.record(position + 1, score)
+            if position + 1 >= draft.prompt_length:
+                if draft.finish_reason or score.token != next(guesses, None):
+                    break
+                read += 1
+        draft.cached = read
+        run.slot.tokens += draft.tokens[run.start : read]
+        run.slot.written = max(run.slot.written, run.stop)
+        if read + 1 == draft.longest == draft.prompt_length:  # no new token was asked for
+            draft.finish("length")

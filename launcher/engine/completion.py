@@ -1,13 +1,16 @@
 """One completion: its state while it is made, and the result."""
 
 import hashlib
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from launcher.checks.prompts import PromptRules
 from launcher.engine.text import TextStream
+from launcher.errors import LaunchError
 
 FinishReason = Literal["stop", "length"]
 
@@ -22,6 +25,21 @@ class Completion:
     prompt_logprobs: list[float] | None = None  # of prompt tokens 1 to n - 1
 
 
+@dataclass(frozen=True)
+class Score:
+    """Of a continuation, given its context."""
+
+    logprob: float  # the sum over its tokens
+    greedy: bool  # whether each was the likeliest
+
+
+class TokenScore(NamedTuple):
+    token: int
+    logprob: float
+    likeliest: Sequence[int]  # in order; empty unless log-probabilities were asked for
+    their_logprobs: Sequence[float]
+
+
 class Draft:
     """A completion in the making."""
 
@@ -33,27 +51,41 @@ class Draft:
         self.prompt_length = len(prompt)
         self.longest = rules.longest(len(prompt))
         self.cached = 0  # how many of the tokens the model has read
-        self.prompt_logprobs: list[float] = []
+        self.reused = 0  # how many of those were in the cache already
+        # A caller may change these two before the draft starts.
+        self.scored_from = 1 if generation.logprobs else len(prompt)  # the first token that gets a score
+        self.alternatives = 0  # how many of the likeliest tokens each score lists
+        self.prompt_scores: list[TokenScore] = []
+        self.scores: list[TokenScore] = []
         self.finish_reason: FinishReason | None = None
         self._stream = TextStream(vocabulary.tokenizer, generation.stop) if vocabulary.tokenizer else None
-        self._logprobs: list[float] = []
         self._end_tokens = () if generation.ignore_eos else vocabulary.end_tokens
         # A seeded draw depends on the prompt and not on its place, so no batch, order or resume changes it.
         seed = chance if generation.seed is None else generation.seed
-        self.random = np.random.default_rng(
-            int.from_bytes(hashlib.sha256(f"{seed} {sample} {prompt}".encode()).digest())
-        )
+        self.key = np.frombuffer(hashlib.sha256(f"{seed} {sample} {prompt}".encode()).digest(), "<u4", 2)
 
-    def accept(self, token: int, logprob: float) -> None:
-        if token in self._end_tokens:
+    @property
+    def unscored_prefix(self) -> list[int]:
+        """The tokens whose outputs nobody needs, so that a cache can stand in for reading them."""
+        return self.tokens[: self.scored_from - 1]
+
+    def record(self, position: int, score: TokenScore) -> None:
+        if not math.isfinite(score.logprob):
+            raise LaunchError(
+                "the model's logits are not finite, so the run has stopped. The checkpoint probably holds NaN or "
+                "infinity, as a training run that diverged leaves: try an earlier step."
+            )
+        if position < self.prompt_length:
+            self.prompt_scores.append(score)
+        elif score.token in self._end_tokens:
             self.finish("stop")
-            return
-        self.tokens.append(token)
-        self._logprobs.append(logprob)
-        if self._stream:
-            self._stream.add(token)
-        if self._met_stop_string or len(self.tokens) == self.longest:
-            self.finish("length")
+        else:
+            self.tokens.append(score.token)
+            self.scores.append(score)
+            if self._stream:
+                self._stream.add(score.token)
+            if self._met_stop_string or len(self.tokens) == self.longest:
+                self.finish("length")
 
     def finish(self, reason: FinishReason) -> None:
         if self._stream:
@@ -72,8 +104,8 @@ class Draft:
             tokens=self.tokens[self.prompt_length :][kept],
             text=self._stream.text if self._stream else None,
             finish_reason=self.finish_reason,
-            logprobs=self._logprobs[kept] if scored else None,
-            prompt_logprobs=self.prompt_logprobs if scored else None,
+            logprobs=[score.logprob for score in self.scores[kept]] if scored else None,
+            prompt_logprobs=[score.logprob for score in self.prompt_scores] if scored else None,
         )
 
     @property

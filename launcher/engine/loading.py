@@ -1,56 +1,56 @@
-"""Reads the checkpoint onto the mesh, one matrix at a time. A process reads only its own devices' slices.
-
-Each array of the result is the devices' own blocks stacked along its first axis. So one sharding describes
-them all, whatever layout the kernels keep inside a block.
-"""
+"""Reads the checkpoint onto the mesh, one matrix at a time. A process reads only its own devices' slices."""
 
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
-import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from launcher.checkpoints.tensor import Piece, Tensor, rounded, same_values
 from launcher.engine.peers import Peers
-from launcher.engine.precision import as_exact_type, column_peaks, exact_types, quantised
-from launcher.mesh.axes import MESH_AXIS, MODEL, share_size, share_slice
-from launcher.model.arrays import Branch, Layer, Linear, Norm, Weights
+from launcher.engine.placement import Placement
+from launcher.engine.precision import as_exact_type, exact_types, floating_type
+from launcher.engine.quantising import quantised, quantised_table
+from launcher.mesh.axes import MESH_AXIS, share_size, share_slice
+from launcher.model.arrays import Branch, Layer, Linear, Norm, Table, Weights
 from launcher.model.kernels import Kernels
 from launcher.model.transformer import rotary_table
 from launcher.spec import ModelSpec
+from launcher.storage import STORAGES, Storage, asked_storage
 
 _LAYERS_AT_ONCE = 3
 
 
 class WeightLoader:
     def __init__(
-        self, spec: ModelSpec, tensors: Mapping[str, Tensor], precision: str, mesh: Mesh, kernels: Kernels, peers: Peers
+        self,
+        spec: ModelSpec,
+        tensors: Mapping[str, Tensor],
+        precision: str,
+        placement: Placement,
+        kernels: Kernels,
+        peers: Peers,
     ) -> None:
         self._spec, self._tensors, self._precision = spec, tensors, precision
-        self._mesh, self._kernels, self._peers = mesh, kernels, peers
-        self._described, self._shards = spec.tensors(), mesh.shape[MODEL]
-        self._own: dict[int, list[jax.Device]] = {}  # this process's devices, by their place on the model axis
-        for (_, shard), device in np.ndenumerate(mesh.devices):
-            if device.process_index == jax.process_index():
-                self._own.setdefault(shard, []).append(device)
-        self._sizes: list[tuple[str, int]] = []
+        self._placement, self._kernels, self._peers = placement, kernels, peers
+        self._described, self._shards = spec.tensors(), placement.shards
+        self._sizes: list[Counter[str]] = []
 
     @property
     def bytes_by_type(self) -> Counter[str]:
         """Of one copy of the model."""
-        return sum((Counter({dtype: count * np.dtype(dtype).itemsize}) for dtype, count in self._sizes), Counter())
+        return sum(self._sizes, Counter())
 
     def load(self, on_progress: Callable[[float], None]) -> Weights:
         spec = self._spec
         # The tables go first: the largest tensors are mapped while little else is in memory.
         tied = spec.tied_head or all(self._peers.gather(self._head_repeats_embedding()))
-        embedding = self._linear("embedding", biases=["head"] if tied else [])
-        head = None if tied else self._linear("head")
-        positions = None if spec.rotary_dims else self._linear("positions")
-        turns = self._place(dict.fromkeys(self._own, rotary_table(spec))) if spec.rotary_dims else None
+        embedding = self._table("embedding", biases=["head"] if tied else [])
+        head = None if tied else self._table("head", biases=["head"])
+        positions = None if spec.rotary_dims else self._table("positions", biases=[])
+        turns = self._on_each(rotary_table(spec)) if spec.rotary_dims else None
         layers = []
         # One layer's reading overlaps another's copying, unless processes must agree on their types in order.
         with ThreadPoolExecutor(1 if self._peers.cluster else _LAYERS_AT_ONCE) as pool:
@@ -62,7 +62,7 @@ class WeightLoader:
 
     def _head_repeats_embedding(self) -> bool:
         tables = [self._tensors[f"{name}.weight"].transposed() for name in ("head", "embedding")]
-        shares = [share_slice(self._spec, "vocab", self._shards, shard) for shard in self._own]
+        shares = [share_slice(self._spec, "vocab", self._shards, shard) for shard in self._placement.own]
         return all(same_values(*(table[share] for table in tables)) for share in shares)
 
     def _layer(self, name: str) -> Layer:
@@ -75,7 +75,7 @@ class WeightLoader:
                 self._norm(f"{name}.{kind}_norm"),
                 self._linear(*(f"{name}.{part}" for part in inward)),
                 self._linear(f"{name}.{kind}_out"),
-                None if gain == 1 else self._place(dict.fromkeys(self._own, gain)),
+                None if gain == 1 else self._on_each(gain),
             )
 
         mlp = branch("mlp", ["mlp_in"], 0.5 if self._spec.macaron else 1)
@@ -86,14 +86,29 @@ class WeightLoader:
         gain, bias = self._vector(f"{name}.weight"), self._vector(f"{name}.bias")
         return None if gain is None or bias is None else Norm(gain, bias)
 
-    def _vector(self, name: str) -> jax.Array | None:
+    def _vector(self, name: str) -> Any:
         tensor = self._tensors.get(name)
-        return self._place(dict.fromkeys(self._own, tensor.read().astype(np.float32))) if tensor else None
+        return self._on_each(tensor.read().astype(np.float32)) if tensor else None
 
-    def _linear(self, *names: str, biases: Sequence[str] | None = None) -> Linear:
-        """The named matrices side by side, with their own biases or those of `biases`."""
-        spec, shards = self._spec, self._shards
-        input_axis, output_axis = self._described[f"{names[0]}.weight"].axes
+    def _on_each(self, array: np.ndarray) -> Any:
+        return self._placement.place(lambda _: array)
+
+    def _linear(self, *names: str) -> Linear:
+        storage, read = self._reader(names, biases=names)
+        return self._placement.place(
+            lambda shard: quantised(read(shard), storage, self._kernels) if storage.group else read(shard)
+        )
+
+    def _table(self, name: str, biases: Sequence[str]) -> Table:
+        storage, read = self._reader([name], biases)
+        return self._placement.place(
+            lambda shard: quantised_table(read(shard), self._kernels) if storage.group else Table(read(shard))
+        )
+
+    def _reader(self, names: Sequence[str], biases: Sequence[str]) -> tuple[Storage, Callable[[int], Linear]]:
+        """How the named matrices are to be kept, and each shard's block of them, side by side in a floating type."""
+        spec, shards, described = self._spec, self._shards, self._described[f"{names[0]}.weight"]
+        input_axis, output_axis = described.axes
         inputs, each = share_size(spec, input_axis, shards), share_size(spec, output_axis, shards)
         outputs, matrices = len(names) * each, [self._tensors[f"{name}.weight"] for name in names]
 
@@ -105,55 +120,34 @@ class WeightLoader:
                 for (row, column), values in matrix[share].pieces()
             ]
 
-        def bias(shard: int) -> np.ndarray:
+        def bias(shard: int) -> Any:
             joined = np.zeros(self._kernels.padded_outputs(outputs), np.float32)
             if shard and MESH_AXIS[input_axis]:  # the devices' results are summed, so only one adds the bias
                 return joined
-            for index, name in enumerate(names if biases is None else biases):
+            for index, name in enumerate(biases):
                 if tensor := self._tensors.get(f"{name}.bias"):
                     share = tensor[share_slice(spec, output_axis, shards, shard)].read()
                     joined[index * each :][: len(share)] = share
             return joined
 
-        read = {shard: pieces(shard) for shard in self._own}
-        dtype, is_exact = self._type_for(names[0], [values for own in read.values() for _, values in own])
-        self._sizes += [(dtype, math.prod(matrix.shape)) for matrix in matrices]
-        scales = {shard: self._scales(own, outputs) for shard, own in read.items()} if dtype == "int8" else None
+        read = {shard: pieces(shard) for shard in self._placement.own}
+        asked = asked_storage(self._precision, described.axes)
+        storage = asked or self._exact_storage([values for own in read.values() for _, values in own])
+        count = sum(math.prod(matrix.shape) for matrix in matrices)
+        self._sizes.append(Counter({storage.name: int(count * storage.bytes_per_weight)}))
+        dtype = floating_type(matrix.dtype for matrix in matrices) if storage.group else storage.name
 
-        def weight(shard: int) -> np.ndarray:
-            def converted(column: int, values: np.ndarray) -> np.ndarray:
-                if scales:
-                    return quantised(values, scales[shard][column : column + values.shape[1]])
-                return as_exact_type(values, dtype) if is_exact else rounded(values, dtype, names[0])
+        def block(shard: int) -> Linear:
+            own = (
+                (corner, rounded(values, dtype, names[0]) if asked else as_exact_type(values, dtype))
+                for corner, values in read[shard]
+            )
+            weight = self._kernels.lay_out(own, inputs, outputs, np.dtype(dtype), kept=not storage.group)
+            return Linear(weight, bias(shard), outputs, STORAGES[dtype])
 
-            own = ((corner, converted(corner[1], values)) for corner, values in read[shard])
-            return self._kernels.lay_out(own, inputs, outputs, np.dtype(dtype))
+        return storage, block
 
-        weights, biases_by_shard = ({shard: make(shard) for shard in self._own} for make in (weight, bias))
-        return Linear(
-            self._place(weights), self._place(biases_by_shard), outputs, self._place(scales) if scales else None
-        )
-
-    def _type_for(self, name: str, arrays: list[np.ndarray]) -> tuple[str, bool]:
-        """And whether it holds them exactly. Every process must take the same."""
-        is_spared = self._precision == "int8" and self._described[f"{name}.weight"].is_table
-        if self._precision != "auto" and not is_spared:
-            return self._precision, False
+    def _exact_storage(self, arrays: list[np.ndarray]) -> Storage:
+        """Every process must take the same."""
         exact = set.intersection(*map(set, self._peers.gather(sorted(exact_types(arrays)))))
-        return ("float16", False) if is_spared and not exact else (min(exact, default="float32"), True)
-
-    def _scales(self, pieces: list[Piece], outputs: int) -> np.ndarray:
-        peaks = np.zeros(self._kernels.padded_outputs(outputs), np.float32)
-        for (_, column), values in pieces:
-            own = peaks[column : column + values.shape[1]]
-            np.maximum(own, column_peaks(values), out=own)
-        return peaks / np.float32(127)
-
-    def _place(self, blocks: Mapping[int, np.ndarray]) -> jax.Array:
-        """The copies along the data axis share one block on the host, and on the CPU its memory too."""
-        placed = [
-            jax.device_put(blocks[shard], device, may_alias=True) for shard, own in self._own.items() for device in own
-        ]
-        jax.block_until_ready(placed)  # or the host would run ahead, and hold every block that waits its turn
-        shape = (self._shards * len(placed[0]), *placed[0].shape[1:])
-        return jax.make_array_from_single_device_arrays(shape, NamedSharding(self._mesh, PartitionSpec(MODEL)), placed)
+        return STORAGES[min(exact, default="float32")]

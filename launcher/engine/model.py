@@ -1,21 +1,36 @@
 """A loaded model: the Python interface, and the loop that the command line shares."""
 
+import contextlib
+import math
 import random
 import secrets
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 from launcher.checks.prompts import Prompt, PromptRules, Vocabulary
 from launcher.engine.batcher import Batcher
-from launcher.engine.completion import Completion, Draft
+from launcher.engine.completion import Completion, Draft, Score
 from launcher.engine.peers import Peers
 from launcher.engine.programs import Programs
+from launcher.engine.speculation import Guesser
 from launcher.errors import InputError
 from launcher.mesh.planner import Plan
 from launcher.mesh.shapes import Work
 from launcher.options import Generation
+
+T = TypeVar("T")
+
+
+def _each(name: str, items: Iterable[Any], encode: Callable[[Any], T]) -> list[T]:
+    encoded = []
+    for index, item in enumerate(items):
+        try:
+            encoded.append(encode(item))
+        except InputError as error:
+            raise InputError(f"{name}[{index}]: {error}") from None
+    return encoded
 
 
 class Model:
@@ -24,17 +39,14 @@ class Model:
     def __init__(self, programs: Programs, plan: Plan, vocabulary: Vocabulary, weight_bytes: int, peers: Peers) -> None:
         self.programs, self.plan, self.vocabulary, self.weight_bytes = programs, plan, vocabulary, weight_bytes
         self.peers = peers
+        self.guesser = Guesser(programs, plan.has_room_for_sketch)
+        self._idle: deque[Batcher] = deque(maxlen=1)  # the last call's, whose cache the next may continue
         self._chance = random.Random(peers.from_first(secrets.randbits(128)))  # every process draws alike
 
     def generate(self, prompts: str | Iterable[Prompt], **options: Any) -> list[Completion]:
         """One completion for each prompt and sample, in order. Options are those of `launch predict`."""
         rules = self.prompt_rules(Generation.from_keywords(options))
-        encoded = []
-        for index, prompt in enumerate([prompts] if isinstance(prompts, str) else prompts):
-            try:
-                encoded.append(rules.encode(prompt))
-            except InputError as error:
-                raise InputError(f"prompts[{index}]: {error}") from None
+        encoded = _each("prompts", [prompts] if isinstance(prompts, str) else prompts, rules.encode)
         if not encoded:
             return []
         samples = range(rules.generation.samples)
@@ -53,11 +65,37 @@ class Model:
         heads = self.decode([draft], Work(1, draft.longest, rules.generation.logprobs))
         return filter(None, (head.release_text() for head in heads))
 
+    def score(self, pairs: Iterable[tuple[Prompt, Prompt]], *, truncate: bool = False) -> list[Score]:
+        """One score for each context and continuation, in order."""
+        rules = self.prompt_rules(Generation(max_new_tokens=0, logprobs=True, truncate=truncate))
+        encoded = _each("pairs", pairs, rules.encode_pair)
+
+        def drafts() -> Iterator[Draft]:
+            for tokens, context_length in encoded:
+                draft = self.draft(tokens, 0, rules)
+                draft.scored_from = context_length
+                yield draft
+
+        work = Work(len(encoded), max((len(tokens) for tokens, _ in encoded), default=1), scoring=True)
+        scored = (draft.prompt_scores for draft in self.decode(drafts(), work) if draft.finish_reason)
+        return [
+            Score(math.fsum(each.logprob for each in own), all(each.token == each.likeliest[0] for each in own))
+            for own in scored
+        ]
+
     def prompt_rules(self, generation: Generation) -> PromptRules:
         return PromptRules(self.vocabulary, self.plan.demand.context, generation)
 
     def draft(self, prompt: list[int], sample: int, rules: PromptRules) -> Draft:
         return Draft(prompt, sample, rules, self._chance.getrandbits(128))
+
+    def batcher(self, work: Work) -> Batcher:
+        shape = self.plan.shape_for(work)
+        with contextlib.suppress(IndexError):
+            if (idle := self._idle.pop()).shape == shape:
+                return idle
+            del idle  # before its successor takes memory
+        return Batcher(self.programs, shape, self.guesser)
 
     def decode(self, drafts: Iterable[Draft], work: Work) -> Iterator[Draft]:
         """Runs the drafts that `work` describes, taking each only when a slot is free.
@@ -65,14 +103,15 @@ class Model:
         After each step it yields the drafts that are finished and have no unfinished one before them, and then
         the oldest unfinished one. So each is seen finished exactly once, in order.
         """
-        batcher = Batcher(self.programs, self.plan.shape_for(work))
+        batcher = self.batcher(work)
         waiting = iter(drafts)
         started: deque[Draft] = deque()
         while True:
-            while batcher.has_room and (draft := next(waiting, None)):
+            while batcher.room and (draft := next(waiting, None)):
                 batcher.admit(draft)
                 started.append(draft)
             if not started:
+                self._idle.append(batcher)
                 return
             with self.peers.watched():
                 batcher.step()

@@ -1,6 +1,6 @@
-"""The type that a matrix is kept in: the narrowest exact one, or the lossy one that was asked for."""
+"""The narrowest type that holds a matrix exactly."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import ml_dtypes
 import numpy as np
@@ -30,19 +30,10 @@ def as_exact_type(array: np.ndarray, dtype: str) -> np.ndarray:
     return array.astype(dtype, copy=False)
 
 
-def column_peaks(matrix: np.ndarray) -> np.ndarray:
-    step = max(1, _CHUNK_ITEMS // len(matrix))
-    blocks = (matrix[:, start : start + step].astype(np.float32) for start in range(0, matrix.shape[1], step))
-    return np.concatenate([np.abs(block).max(0) for block in blocks])
-
-
-def quantised(matrix: np.ndarray, scales: np.ndarray) -> np.ndarray:
-    """int8, with a scale for each column."""
-    result, step = np.empty_like(matrix, np.int8), max(1, _CHUNK_ITEMS // len(matrix))
-    with np.errstate(invalid="ignore"):  # a weight that is not finite lives on in its scale
-        for part in (slice(start, start + step) for start in range(0, matrix.shape[1], step)):
-            result[:, part] = np.rint(matrix[:, part].astype(np.float32) / np.where(scales[part], scales[part], 1))
-    return result
+def floating_type(stored: Iterable[np.dtype]) -> str:
+    """One that the kernels read, and that loses nothing of these."""
+    names = {dtype.name for dtype in stored}
+    return min(names) if names in ({"bfloat16"}, {"float16"}) else "float32"
 
 
 def _chunks(array: np.ndarray) -> Iterator[np.ndarray]:

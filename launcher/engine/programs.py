@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,12 +13,13 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from launcher.engine.compile_cache import compile_or_recall
-from launcher.engine.sampling import RowSettings, Stages, pick_token, token_logprob
+from launcher.engine.sampling import Choice, RowSettings, Stages, choose_token
 from launcher.mesh.axes import DATA, MODEL, share_size
 from launcher.mesh.shapes import WorkShape
-from launcher.model.arrays import Batch, Cache, LayerCache, Weights
+from launcher.model.arrays import Batch, Cache, LayerCache, Norm, Table, Weights
 from launcher.model.transformer import Transformer
 
+MOST_STEPS = 8  # in one dispatch
 _WEIGHTS, _ROWS, _CACHE = PartitionSpec(MODEL), PartitionSpec(DATA), PartitionSpec(DATA, MODEL)
 
 
@@ -28,59 +30,103 @@ class Programs:
         self.weights, self.mesh, self.real_size, self.spec = weights, mesh, real_size, transformer.spec
         self.compiled: dict[Hashable, jax.stages.Compiled] = {}
         self.compile_seconds = 0.0
-        self._transformer, self._kernels = transformer, transformer.kernels
-        self._several_hosts = jax.process_count() > 1 and mesh.is_multi_process
-        self._for_host = PartitionSpec() if self._several_hosts else _ROWS
+        self._transformer, self.kernels = transformer, transformer.kernels
+        self.several_hosts = jax.process_count() > 1 and mesh.is_multi_process
+        self._for_host = PartitionSpec() if self.several_hosts else _ROWS
+
+    def clock(self) -> float:
+        """Seconds, with compiling left out."""
+        return time.perf_counter() - self.compile_seconds
+
+    def decode_rows(self, shape: WorkShape) -> int:
+        return max(shape.slots, self.kernels.spare_rows)
 
     def empty_cache(self, shape: WorkShape) -> Cache:
         cache: Cache = self._run(("cache", shape), lambda: self._jit(partial(self._empty_cache, shape), (), _CACHE))
         return cache
 
+    def copy_slot(self, shape: WorkShape, cache: Cache, source_and_target: np.ndarray) -> Cache:
+        jitted = partial(self._jit, _copy_slot, (_CACHE, _ROWS), _CACHE, donate_argnums=0)
+        copied: Cache = self._run(("copy", shape), jitted, cache, source_and_target)
+        return copied
+
     def step(self, shape: WorkShape, cache: Cache, batch: Batch) -> tuple[Cache, Array, Array]:
-        """The new cache, which takes the old one's memory; every row's hidden state; the wanted rows' logits."""
+        """The new cache, which takes the old one's memory; the wanted rows' hidden states; their first few."""
         key = ("step", shape, len(batch.tokens))
-        cache, hidden, logits = self._run(key, self.jitted_step, self.weights, cache, batch)
-        return cache, hidden, logits
+        cache, every_row, first_rows = self._run(key, partial(self.jitted_step, shape), self.weights, cache, batch)
+        return cache, every_row, first_rows
 
-    def jitted_step(self) -> Any:
-        return self._jit(self._step, (_WEIGHTS, _CACHE, _ROWS), (_CACHE, _ROWS, _ROWS), donate_argnums=1)
+    def choose(self, stages: Stages, hidden: Array, settings: RowSettings, live: Array) -> Choice:
+        """What follows each live row, on the host."""
+        inputs, weights = (_WEIGHTS, _WEIGHTS, _ROWS, _ROWS, _ROWS), self.weights
 
-    def score(self, hidden: Array, following: np.ndarray, live: Array) -> np.ndarray:
-        """Each row's log-probability of the token that follows it."""
-        jitted = partial(self._jit, self._score, (_WEIGHTS, _ROWS, _ROWS, _ROWS), self._for_host)
-        return np.asarray(self._run(("score", len(following)), jitted, self.weights, hidden, following, live))
+        def choose(*arguments: Any) -> Any:
+            return self._to_every_host(self._choose(stages, *arguments))
 
-    def pick(self, stages: Stages, logits: Array, settings: RowSettings, live: Array) -> tuple[list[int], list[float]]:
-        """Each row's next token and its log-probability."""
-        jitted = partial(self._jit, partial(self._pick, stages), (_ROWS, _ROWS, _ROWS), self._for_host)
-        tokens, logprobs = self._run(("pick", stages, len(logits)), jitted, logits, settings, live)
-        return np.asarray(tokens).tolist(), np.asarray(logprobs).tolist()
+        arguments = weights.final_norm, weights.head or weights.embedding, hidden, settings, live
+        jitted = partial(self._jit, choose, inputs, self._for_host)
+        return _on_host(self._run(("choose", stages, len(hidden)), jitted, *arguments))
+
+    def roll(
+        self, weights: Weights, shape: WorkShape, stages: Stages, cache: Cache, *batch_settings_steps: Any
+    ) -> tuple[Cache, Choice]:
+        """Several decoding steps in one dispatch. The choices are [rows, MOST_STEPS], on the host."""
+        key, jitted = ("roll", shape, stages, weights is self.weights), partial(self.jitted_roll, stages)
+        cache, choices = self._run(key, jitted, weights, cache, *batch_settings_steps)
+        return cache, _on_host(choices)
+
+    def jitted_step(self, shape: WorkShape) -> Any:
+        step = partial(self._step, self.decode_rows(shape))
+        return self._jit(step, (_WEIGHTS, _CACHE, _ROWS), (_CACHE, _ROWS, _ROWS), donate_argnums=1)
+
+    def jitted_roll(self, stages: Stages) -> Any:
+        inputs = _WEIGHTS, _CACHE, _ROWS, _ROWS, _ROWS
+        return self._jit(partial(self._roll, stages), inputs, (_CACHE, self._for_host), donate_argnums=1)
 
     def _empty_cache(self, shape: WorkShape) -> Cache:
         spec = self.spec
         heads = share_size(spec, "heads", self.mesh.shape[MODEL]) // spec.head_dim
 
         def layer(window: int | None) -> LayerCache:
-            parts = self._kernels.cache_shapes(shape.cache_length(window), spec.head_dim)
+            parts = self.kernels.cache_shapes(shape.cache_length(window), spec.head_dim)
             return LayerCache(*(jnp.zeros((shape.slots, heads, *part), jnp.float32) for part in parts))
 
         return [None if window == 0 else layer(window) for window in spec.windows]
 
-    def _step(self, weights: Weights, cache: Cache, batch: Batch) -> tuple[Cache, Array, Array]:
+    def _step(self, first: int, weights: Weights, cache: Cache, batch: Batch) -> tuple[Cache, Array, Array]:
         hidden, cache = self._transformer.hidden_states(weights, cache, batch)
-        return cache, hidden, self._transformer.logits(weights, hidden[batch.wanted], batch.wanted_count)
+        return cache, hidden, hidden[:first]
 
-    def _score(self, weights: Weights, hidden: Array, following: Array, live: Array) -> Any:
-        logits = self._transformer.logits(weights, hidden, live)
-        return self._to_every_host(self._kernels.map_rows(token_logprob, live, logits, following))
+    def _choose(
+        self, stages: Stages, norm: Norm | None, head: Table, hidden: Array, settings: RowSettings, live: Array
+    ) -> Any:
+        choose = partial(choose_token, stages=stages, vocab_size=self.spec.vocab_size, real_size=self.real_size)
+        return self.kernels.map_rows(choose, live, self._transformer.logits(norm, head, hidden, live), settings)
 
-    def _pick(self, stages: Stages, logits: Array, settings: RowSettings, live: Array) -> Any:
-        pick = partial(pick_token, real_size=self.real_size, logprob=stages.logprob)
-        return self._to_every_host(self._kernels.map_rows(pick, live, logits, settings))
+    def _roll(
+        self, stages: Stages, weights: Weights, cache: Cache, batch: Batch, settings: RowSettings, steps: Array
+    ) -> tuple[Cache, Any]:
+        head = weights.head or weights.embedding
+
+        def choose(hidden: Array, settings: RowSettings) -> Any:
+            return self._choose(stages, weights.final_norm, head, hidden, settings, batch.wanted_count)
+
+        def advance(step: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
+            cache, tokens, settings, choices = state
+            now = replace(batch, tokens=tokens, positions=batch.positions + step)
+            hidden, cache = self._transformer.hidden_states(weights, cache, now)
+            choice = choose(hidden, settings)
+            choices = jax.tree.map(lambda every, latest: every.at[:, step].set(latest), choices, choice)
+            return cache, choice.token, settings.after(choice.token, now.positions + 1), choices
+
+        one = jax.eval_shape(choose, jnp.zeros((len(batch.tokens), self.spec.width), jnp.float32), settings)
+        empty = jax.tree.map(lambda part: jnp.zeros((len(part), MOST_STEPS, *part.shape[1:]), part.dtype), one)
+        cache, _, _, choices = jax.lax.fori_loop(0, steps[0], advance, (cache, batch.tokens, settings, empty))
+        return cache, self._to_every_host(choices)
 
     def _to_every_host(self, results: Any) -> Any:
         """Each process runs the same schedule, so each needs every replica's tokens."""
-        return jax.lax.all_gather(results, DATA, tiled=True) if self._several_hosts else results
+        return jax.lax.all_gather(results, DATA, tiled=True) if self.several_hosts else results
 
     def _rows_on_devices(self, rows: Any) -> Any:
         if not isinstance(rows, np.ndarray):
@@ -94,10 +140,21 @@ class Programs:
         return jax.jit(mapped, in_shardings=placed_in, out_shardings=placed_out, **options)
 
     def _run(self, key: Hashable, jitted: Callable[[], Any], *arguments: Any) -> Any:
-        if self._several_hosts:
+        if self.several_hosts:
             arguments = jax.tree.map(self._rows_on_devices, arguments)
         if key not in self.compiled:
             started = time.perf_counter()
-            self.compiled[key] = compile_or_recall(jitted().lower(*arguments), self.mesh)
+            identity = key, self.spec, self.real_size, self.kernels.identity
+            self.compiled[key] = compile_or_recall(identity, jitted, arguments, self.mesh)
             self.compile_seconds += time.perf_counter() - started
         return self.compiled[key](*arguments)
+
+
+def _on_host(choice: Any) -> Choice:
+    return Choice._make(None if part is None else np.asarray(part) for part in choice)
+
+
+def _copy_slot(cache: Cache, source_and_target: Array) -> Cache:
+    source, target = source_and_target
+    copied: Cache = jax.tree.map(lambda part: jax.lax.dynamic_update_index_in_dim(part, part[source], target, 0), cache)
+    return copied

@@ -1,44 +1,44 @@
-"""Picks each row's next token, on the device. Nothing here sorts: XLA takes longer to sort one row of logits
-on the CPU than to run a small model."""
+"""Picks or scores each row's next token, on the device. Nothing here sorts: XLA takes longer to sort one row of
+logits on the CPU than to run a small model."""
 
-import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import register_dataclass
 
-from launcher.options import Generation
+from launcher.engine.completion import Draft
+from launcher.mesh.axes import VOCAB_LINE
+from launcher.options import MOST_ALTERNATIVES
 
 _BITS_OF_ONE = 0x3F800000
 _ENTMAX_ALPHA = 1.3  # gpt-neo's
 
 
-@dataclass(frozen=True)
-class Stages:
+class Stages(NamedTuple):
     """The work that some row of a batch needs. Only that is compiled; it leaves the other rows as they were."""
 
     penalty: bool
     draw: bool
-    top_k: bool
-    top_p: bool
+    filters: bool
+    both_filters: bool
     entmax: bool
     logprob: bool
+    alternatives: bool
 
     @classmethod
-    def needed_by(cls, generations: Iterable[Generation]) -> "Stages":
-        every = list(generations)
-        drawing = [generation for generation in every if generation.temperature > 0]
-        return cls(
-            penalty=any(generation.repetition_penalty != 1 for generation in every),
-            draw=bool(drawing),
-            top_k=any(generation.top_k for generation in drawing),
-            top_p=any(generation.top_p < 1 for generation in drawing),
-            entmax=any(generation.entmax for generation in drawing),
-            logprob=any(generation.logprobs for generation in every),
-        )
+    def needed_by(cls, drafts: Iterable[Draft]) -> "Stages":
+        def needs(draft: Draft) -> tuple[bool, ...]:
+            generation = draft.generation
+            draw = generation.temperature > 0 and generation.max_new_tokens != 0
+            top_k, top_p = draw and generation.top_k > 0, draw and generation.top_p < 1
+            penalty, entmax = generation.repetition_penalty != 1, draw and generation.entmax
+            return penalty, draw, top_k or top_p, top_k and top_p, entmax, generation.logprobs, draft.alternatives > 0
+
+        return cls(*map(any, zip(*map(needs, drafts), strict=True)))
 
 
 @register_dataclass
@@ -46,48 +46,112 @@ class Stages:
 class RowSettings:
     """Each has a leading axis of rows. Those that no stage needs are None."""
 
-    penalty: Array | None
-    history: Array | None  # [context]: the row's tokens so far, then ids past the vocabulary
-    temperature: Array | None
-    noise: Array | None  # [2, grid_side]: standard exponential draws
-    top_k: Array | None
-    top_p: Array | None
-    entmax: Array | None  # 1 or 0
+    known: Array  # the token to score, or -1 to pick one
+    penalty: Array | None = None
+    history: Array | None = None  # [context]: the row's tokens so far, then ids past the vocabulary
+    temperature: Array | None = None
+    key: Array | None = None  # uint32 [2]: it alone decides the row's random numbers
+    top_k: Array | None = None
+    top_p: Array | None = None
+    entmax: Array | None = None  # 1 or 0
+
+    def after(self, tokens: Array, positions: Array) -> "RowSettings":
+        """For the next step, once each row has its token at its position."""
+        rows = jnp.arange(len(tokens))
+        history = None if self.history is None else self.history.at[rows, positions].set(tokens, mode="drop")
+        return replace(self, history=history, key=None if self.key is None else self.key.at[:, 0].add(1))
 
 
-def grid_side(real_size: int) -> int:
-    """The vocabulary is laid out as a square, so a pick is one choice of row and one of column."""
-    return -(-(math.isqrt(real_size - 1) + 1) // 16) * 16
+class Choice(NamedTuple):
+    token: Array
+    logprob: Array  # 0 unless asked for, and NaN for broken logits
+    likeliest: Array | None  # the ids of the likeliest tokens in order: one, or MOST_ALTERNATIVES
+    their_logprobs: Array | None
 
 
-def token_logprob(logits: Array, token: Array) -> Array:
-    """Over the model's whole output, padding rows included, as the originals compute it."""
-    peak = logits.max()
-    return logits[token] - peak - jnp.log(jnp.exp(logits - peak).sum())
+def choose_token(logits: Array, row: RowSettings, *, stages: Stages, vocab_size: int, real_size: int) -> Choice:
+    """Ids from `real_size` on are never picked. Up to `vocab_size` they count in the softmax, as in the originals."""
+    ids = jnp.arange(len(logits))
+    real = jnp.where(ids < real_size, logits, -jnp.inf)
+    token = jnp.where(row.known < 0, _pick(real, row, stages, real_size), row.known)
+    broken = jnp.where(jnp.isfinite(logits.sum()), 0, jnp.nan)
+    if not stages.logprob:
+        return Choice(token, broken, None, None)
+    peak = logits[:vocab_size].max()
+    log_total = jnp.log(jnp.exp(logits[:vocab_size] - peak).sum())
+    if stages.alternatives:
+        likeliest = jax.lax.top_k(real, min(MOST_ALTERNATIVES, real_size))[1]
+    else:
+        likeliest = _largest(real.reshape(-1, VOCAB_LINE))[0][None]
+    logprobs = logits[jnp.append(likeliest, token)] - peak - log_total
+    return Choice(token, logprobs[-1] + broken, likeliest, logprobs[:-1])
 
 
-def pick_token(logits: Array, row: RowSettings, *, real_size: int, logprob: bool) -> tuple[Array, Array]:
-    """A token below `real_size`, and its log-probability (0 unless asked for), which is NaN for broken logits."""
-    scores = logits[:real_size]
+def _largest(grid: Array) -> tuple[Array, Array]:
+    """Its id and its value. XLA finds a maximum far faster than its place."""
+    peaks = grid.max(1)
+    line = jnp.argmax(peaks)
+    return line * VOCAB_LINE + jnp.argmax(grid[line]), peaks[line]
+
+
+def _pick(scores: Array, row: RowSettings, stages: Stages, real_size: int) -> Array:
     if row.penalty is not None:
         seen = scores.at[row.history].get(mode="clip")
         scores = scores.at[row.history].set(jnp.where(seen > 0, seen / row.penalty, seen * row.penalty), mode="drop")
-    side = grid_side(real_size)
-    grid = jnp.pad(scores, (0, side * side - real_size), constant_values=-jnp.inf).reshape(side, side)
-    peaks = grid.max(1)
-    best = jnp.argmax(peaks)
-    token = best * side + jnp.argmax(grid[best])
-    if row.temperature is not None and row.noise is not None:
-        tempered = (grid - peaks[best]) / jnp.maximum(row.temperature, 1e-20)
-        weights = jnp.exp(tempered)
-        if row.entmax is not None:
-            weights = jnp.where(row.entmax > 0, _entmax(tempered), weights)
-        weights = _filtered(weights, row)
-        # The largest of weight / Exp(1) is a draw by weight. Unlike a search of the running sum, it rarely
-        # changes when another device rounds the logits differently.
-        line = jnp.argmax(weights.sum(1) / row.noise[0])
-        token = jnp.where(row.temperature > 0, line * side + jnp.argmax(weights[line] / row.noise[1]), token)
-    return token, jnp.where(jnp.isfinite(logits.sum()), token_logprob(logits, token) if logprob else 0.0, jnp.nan)
+    grid = scores.reshape(-1, VOCAB_LINE)[: -(-real_size // VOCAB_LINE)]  # the same on every mesh
+    greedy, peak = _largest(grid)
+    if row.temperature is None or row.key is None:
+        return greedy
+    tempered = (grid - peak) / jnp.maximum(row.temperature, 1e-20)
+    weights = jnp.exp(tempered)
+    if row.entmax is not None:
+        weights = jnp.where(row.entmax > 0, _entmax(tempered), weights)
+    if row.top_k is None or row.top_p is None:
+        drawn = _draw(weights, row.key)
+    else:
+        drawn = _filtered_draw(weights, row.key, row.top_k, row.top_p, stages.both_filters)
+    return jnp.where(row.temperature > 0, drawn, greedy)
+
+
+def _draw(weights: Array, key: Array) -> Array:
+    """The largest of weight / Exp(1) is a draw by weight: here of a line, and then within it. Unlike a search of
+    the running sum, it rarely changes when the logits do so slightly, as on another device or in a guess."""
+    noise = jax.random.exponential(jax.random.wrap_key_data(key, impl="threefry2x32"), (VOCAB_LINE + len(weights),))
+    noise += 2.0**-24  # half its finest step: 0 would let any weight win
+    line = jnp.argmax(weights.sum(1) / noise[VOCAB_LINE:])
+    return line * VOCAB_LINE + jnp.argmax(weights[line] / noise[:VOCAB_LINE])
+
+
+def _filtered_draw(weights: Array, key: Array, top_k: Array, top_p: Array, both: bool) -> Array:
+    """Top-k and then top-p, as in transformers. Both keep ties, and top-p keeps the token that crosses it.
+
+    A drawn token that the filters would drop rules out all that are no heavier, and we draw again from the rest.
+    """
+    most = jnp.where(top_k > 0, top_k, jnp.inf)
+    total = (jnp.where(weights >= _kth_heaviest(weights, most), weights, 0) if both else weights).sum()
+    allowed = jnp.where(top_p < 1, top_p * total, jnp.inf)
+
+    def draw_again(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        _, _, left, key = state
+        token = _draw(left, key)
+        heavier = jnp.where(left > left.ravel()[token], left, 0)
+        mass, count = heavier.sum(), jnp.sign(heavier).sum()
+        return (count > 0) & ((mass >= allowed) | (count >= most)), token, heavier, key.at[1].add(1)
+
+    return jax.lax.while_loop(lambda state: state[0], draw_again, (jnp.bool(True), jnp.int32(0), weights, key))[1]
+
+
+def _kth_heaviest(weights: Array, count: Array) -> Array:
+    """Weights lie in [0, 1], where floats order as their bits do, so it is found one bit at a time."""
+
+    def as_float(bits: Array) -> Array:
+        return jax.lax.bitcast_convert_type(jnp.minimum(bits, _BITS_OF_ONE), jnp.float32)
+
+    def try_bit(index: Array, cut: Array) -> Array:
+        higher = cut | (1 << (29 - index))
+        return jnp.where(jnp.where(weights >= as_float(higher), 1.0, 0).sum() >= count, higher, cut)
+
+    return as_float(jax.lax.fori_loop(0, 30, try_bit, jnp.int32(0)))
 
 
 def _entmax(scores: Array) -> Array:
@@ -103,26 +167,3 @@ def _entmax(scores: Array) -> Array:
 
     weights = weights_at(jax.lax.fori_loop(0, 24, halve, jnp.float32(-1)))
     return weights / weights.max()
-
-
-def _filtered(weights: Array, row: RowSettings) -> Array:
-    """Top-k and then top-p, as in transformers. Both keep ties, and top-p keeps the token that crosses it."""
-    if row.top_k is not None:
-        weights = jnp.where(row.top_k > 0, _keep_heaviest(weights, jnp.float32(1), row.top_k), weights)
-    if row.top_p is not None:
-        weights = jnp.where(row.top_p < 1, _keep_heaviest(weights, weights, row.top_p * weights.sum()), weights)
-    return weights
-
-
-def _keep_heaviest(weights: Array, worth: Array, target: Array) -> Array:
-    """Zeroes all but the heaviest weights whose worth adds up to `target`. Weights lie in [0, 1], where floats
-    order as their bits do, so the cut is found one bit at a time."""
-
-    def as_float(bits: Array) -> Array:
-        return jax.lax.bitcast_convert_type(jnp.minimum(bits, _BITS_OF_ONE), jnp.float32)
-
-    def try_bit(index: Array, cut: Array) -> Array:
-        higher = cut | (1 << (29 - index))
-        return jnp.where(jnp.where(weights >= as_float(higher), worth, 0).sum() >= target, higher, cut)
-
-    return jnp.where(weights >= as_float(jax.lax.fori_loop(0, 30, try_bit, jnp.int32(0))), weights, 0)

@@ -51,6 +51,7 @@ def start_model(
 
     from launcher.engine.loading import WeightLoader
     from launcher.engine.model import Model
+    from launcher.engine.placement import Placement
     from launcher.engine.programs import Programs
     from launcher.model.transformer import Transformer
 
@@ -58,11 +59,12 @@ def start_model(
     mesh = Mesh(np.array(devices).reshape(plan.mesh.data, -1), (DATA, MODEL))
     with progress("loading") as report:
         kernels = choose_kernels(plan.platform)
-        loader = WeightLoader(spec, preflight.tensors, precision, mesh, kernels, peers)
+        loader = WeightLoader(spec, preflight.tensors, precision, Placement(mesh), kernels, peers)
         programs = Programs(Transformer(spec, kernels), loader.load(report), mesh, preflight.vocabulary.real_size)
     stored = ", ".join(f"{format_bytes(count)} as {name}" for name, count in loader.bytes_by_type.most_common())
     change = "unchanged" if precision == "auto" else "rounded"
-    log.info("precision: %s (weights %s, %s; float32 arithmetic)", precision, change, stored)
+    arithmetic = "" if precision.startswith("int") else "; float32 arithmetic"
+    log.info("precision: %s (weights %s, %s%s)", precision, change, stored, arithmetic)
     log.info("loaded in %.1f s", time.perf_counter() - started)
     return Model(programs, plan, preflight.vocabulary, loader.bytes_by_type.total(), peers)
 

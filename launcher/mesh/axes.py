@@ -6,6 +6,7 @@ from launcher.errors import InputError, brief
 from launcher.spec import Axis, ModelSpec
 
 DATA, MODEL = "data", "model"
+VOCAB_LINE = 64  # logits come in whole lines of this many
 
 MESH_AXIS: dict[Axis, str | None] = {"heads": MODEL, "mlp": MODEL, "vocab": MODEL, "embed": None, "position": None}
 
@@ -43,7 +44,7 @@ def share_size(spec: ModelSpec, axis: Axis, shards: int) -> int:
     size = spec.axis_size(axis)
     if MESH_AXIS[axis] is None:
         return size
-    unit = spec.head_dim if axis == "heads" else 1
+    unit = {"heads": spec.head_dim, "vocab": VOCAB_LINE}.get(axis, 1)
     return -(-size // (unit * shards)) * unit
 
 

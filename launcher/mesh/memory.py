@@ -4,13 +4,16 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from launcher.devices.device import Platform
 from launcher.mesh.axes import share_size
 from launcher.mesh.shapes import WorkShape
 from launcher.spec import Axis, ModelSpec
+from launcher.storage import asked_storage
 
 FLOAT32 = 4
+_WORTH_A_SKETCH = 100_000_000  # bytes of weights. Fewer stay in the processor's caches, or take less than a dispatch.
 # Python, JAX, the tokenizer and compiled code on the host, as measured; a guess for an accelerator's own context.
 RUNTIME_BYTES: dict[Platform, int] = {"cpu": 300_000_000, "gpu": 500_000_000, "tpu": 250_000_000}
 
@@ -21,36 +24,55 @@ class Memory:
     cache: int
     activations: int
     runtime: int
+    speculation: int = 0
 
     @property
     def total(self) -> int:
-        return self.weights + self.cache + self.activations + self.runtime
+        return self.weights + self.cache + self.activations + self.runtime + self.speculation
 
 
 class Footprint:
     """A model's sizes, grouped so that each mesh takes only a few sums."""
 
-    def __init__(self, spec: ModelSpec, stored_bytes: Mapping[str, int], most_bytes: int) -> None:
-        """A matrix's weights take `stored_bytes` each in the file, and at most `most_bytes` once loaded."""
-        self.spec, self.windows, self._stored_bytes = spec, Counter(spec.windows), stored_bytes
-        self._groups = Counter[tuple[tuple[Axis, ...], int]]()
+    def __init__(self, spec: ModelSpec, exact_bytes: Mapping[str, int], precision: str) -> None:
+        """`exact_bytes` are known to hold each weight of a tensor exactly."""
+        self.spec, self.windows, self._exact_bytes, self._precision = (
+            spec,
+            Counter(spec.windows),
+            exact_bytes,
+            precision,
+        )
+        self._groups = Counter[tuple[tuple[Axis, ...], float]]()
         self.largest_stored = 0
         for name, tensor in spec.tensors().items():
-            loaded = min(stored_bytes[name], max(most_bytes, 2) if tensor.is_table else most_bytes)
-            self._groups[tensor.axes, loaded if len(tensor.axes) > 1 else FLOAT32] += 1
-            self.largest_stored = max(self.largest_stored, math.prod(tensor.shape) * stored_bytes[name])
+            loaded: float = FLOAT32
+            if len(tensor.axes) > 1:
+                asked = asked_storage(precision, tensor.axes)
+                loaded = asked.bytes_per_weight if asked else min(exact_bytes[name], FLOAT32)
+            self._groups[tensor.axes, loaded] += 1
+            self.largest_stored = max(self.largest_stored, math.prod(tensor.shape) * exact_bytes[name])
         self._weights: dict[int, int] = {}
 
-    def at_width(self, most_bytes: int) -> "Footprint":
-        return Footprint(self.spec, self._stored_bytes, most_bytes)
+    def at_precision(self, precision: str) -> "Footprint":
+        return Footprint(self.spec, self._exact_bytes, precision)
 
     def weights(self, shards: int) -> int:
         if shards not in self._weights:
             self._weights[shards] = sum(
-                count * item_bytes * math.prod(share_size(self.spec, axis, shards) for axis in axes)
+                int(count * item_bytes * math.prod(share_size(self.spec, axis, shards) for axis in axes))
                 for (axes, item_bytes), count in self._groups.items()
             )
         return self._weights[shards]
+
+    def sketch(self, shards: int) -> int:
+        """The int8 copy that guesses tokens, or 0 for a model that it could not speed up."""
+        if self._precision in ("int8", "int4") or self.weights(shards) < _WORTH_A_SKETCH:
+            return 0
+        return self._as_int8.weights(shards)
+
+    @cached_property
+    def _as_int8(self) -> "Footprint":
+        return self.at_precision("int8")
 
     def memory(self, shape: WorkShape, shards: int, platform: Platform, scoring: bool, runtime: int) -> Memory:
         spec, features = self.spec, share_size(self.spec, "heads", shards)
@@ -58,7 +80,7 @@ class Footprint:
         row = 4 * spec.width + 4 * features + share_size(spec, "mlp", shards)
         if platform != "cpu":  # the CPU kernels never hold all the scores
             row += 2 * features // spec.head_dim * shape.capacity
-        logit_rows = 3 * shape.slots + (2 * shape.prefill_rows if scoring else 0)
+        logit_rows = 2 * shape.slots + (shape.prefill_rows if scoring else 0)
         return Memory(
             weights=self.weights(shards),
             cache=FLOAT32 * 2 * shape.slots * features * positions,

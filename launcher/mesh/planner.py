@@ -46,7 +46,15 @@ class Plan:
         return tuple(device for _, group in self.groups[: self.mesh.data] for device in group)
 
     def memory(self, shape: WorkShape, scoring: bool) -> Memory:
-        return self.demand.footprint.memory(shape, self.mesh.model, self.platform, scoring, self.runtime_bytes)
+        """Speculation gets its copy of the model only if that takes at most half of what is left."""
+        footprint = self.demand.footprint
+        needed = footprint.memory(shape, self.mesh.model, self.platform, scoring, self.runtime_bytes)
+        sketch = footprint.sketch(self.mesh.model) if self.platform == "cpu" else 0
+        return replace(needed, speculation=sketch) if 2 * sketch <= self.budget - needed.total else needed
+
+    @property
+    def has_room_for_sketch(self) -> bool:
+        return self.memory(self.fitted_shape(self.demand.work), self.demand.work.scoring).speculation > 0
 
     def fitted_shape(self, work: Work) -> WorkShape:
         """The step of the ladder for this work, with fewer slots if memory is short. Even one may not fit."""

@@ -1,18 +1,31 @@
 """The pytrees that the transformer works on. Shapes are those that one device sees."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from jax import Array
 from jax.tree_util import register_dataclass
+
+from launcher.storage import Storage
 
 
 @register_dataclass
 @dataclass(frozen=True)
 class Linear:
-    weight: Array  # [inputs, outputs] in the kernels' own layout, and in the narrowest exact type
+    weight: Any  # [inputs, outputs] in the kernels' own layout: one array or several
     bias: Array  # float32, padded as the kernels pad the outputs
     outputs: int = field(metadata={"static": True})
-    scale: Array | None = None  # of each output, for int8 weights; padded as the bias is
+    storage: Storage = field(metadata={"static": True})
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class Table:
+    """A matrix [width, entries], which is `centre + spread * linear` where those two are given."""
+
+    linear: Linear
+    centre: Linear | None = None  # [width, 1]
+    spread: Array | None = None  # [width]
 
 
 @register_dataclass
@@ -44,13 +57,13 @@ class Layer:
 @register_dataclass
 @dataclass(frozen=True)
 class Weights:
-    embedding: Linear  # [width, vocabulary]
+    embedding: Table  # [width, vocabulary]
     shift: Array | None  # [width], added to every embedding
-    positions: Linear | None  # [width, context]; absent with rotary positions
+    positions: Table | None  # [width, context]; absent with rotary positions
     turns: Array | None  # `rotary_table`; absent with learnt positions
     layers: list[Layer]
     final_norm: Norm | None
-    head: Linear | None  # absent when the embedding serves
+    head: Table | None  # absent when the embedding serves
 
 
 @register_dataclass
@@ -77,7 +90,7 @@ class Batch:
     slots: Array  # [rows]; padding names a slot past the last
     run_starts: Array  # [slots + 1]; the last entry is the count of live rows
     runs: Array  # [1]
-    wanted: Array  # [slots]; the rows whose logits are needed
+    wanted: Array  # [rows]; first come the rows whose logits are needed
     wanted_count: Array  # [1]
 
     @property

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from launcher.mesh.axes import MODEL
-from launcher.model.arrays import Batch, Branch, Cache, Layer, LayerCache, Norm, Weights
+from launcher.model.arrays import Batch, Branch, Cache, Layer, LayerCache, Norm, Table, Weights
 from launcher.model.kernels import Kernels
 from launcher.spec import ModelSpec
 
@@ -19,43 +19,61 @@ class Transformer:
     kernels: Kernels
 
     def hidden_states(self, weights: Weights, cache: Cache, batch: Batch) -> tuple[Array, Cache]:
-        """The last layer's output [rows, width], and the cache with the batch's tokens added."""
+        """The last layer's output [rows, width] for the wanted rows, and the cache with the batch's tokens added."""
         x = self._embed(weights, batch)
         turns = None if weights.turns is None else weights.turns[:, batch.positions, None, None]
-        block = jax.jit(self._block, static_argnames="window")  # traced once for each kind of layer
-        updated = []
+        block = jax.jit(self._block, static_argnames=("window", "is_last"))  # traced once for each kind of layer
+        updated: Cache = []
         for layer, layer_cache, window in zip(weights.layers, cache, self.spec.windows, strict=True):
-            x, filled = block(x, layer, layer_cache, batch, turns, window=window or self.spec.context)
+            is_last = len(updated) + 1 == len(cache)
+            x, filled = block(x, layer, layer_cache, batch, turns, window=window or self.spec.context, is_last=is_last)
             updated.append(filled)
         return x, updated
 
     @jax.named_scope("head")
-    def logits(self, weights: Weights, hidden: Array, live: Array) -> Array:
-        """[rows, vocab_size], whole on every device of the model axis."""
-        x = self._normalize(hidden, weights.final_norm, live)
-        logits = self.kernels.linear(x, weights.head or weights.embedding, live)
-        if _is_split():
-            logits = jax.lax.all_gather(logits, MODEL, axis=1, tiled=True)
-        return logits[:, : self.spec.vocab_size]
+    def logits(self, norm: Norm | None, head: Table, hidden: Array, live: Array) -> Array:
+        """[rows, vocab_size and some padding], whole on every device of the model axis."""
+        x = self._normalize(hidden, norm, live)
+        if head.centre is None or head.spread is None:
+            logits = self.kernels.linear(x, head.linear, live)
+        else:
+            common = self.kernels.linear(x, head.centre, live)
+            logits = self.kernels.linear(x * head.spread, head.linear, live, residual=common)
+        return jax.lax.all_gather(logits, MODEL, axis=1, tiled=True) if _is_split() else logits
 
     @jax.named_scope("embed")
     def _embed(self, weights: Weights, batch: Batch) -> Array:
-        owner, column = jnp.divmod(batch.tokens, weights.embedding.outputs)
-        x = self.kernels.look_up(weights.embedding, column)
+        owner, column = jnp.divmod(batch.tokens, weights.embedding.linear.outputs)
+        x = self._look_up(weights.embedding, column)
         if _is_split():
             x = jax.lax.psum(jnp.where(owner[:, None] == jax.lax.axis_index(MODEL), x, 0), MODEL)
         if weights.shift is not None:
             x += weights.shift
-        return x if weights.positions is None else x + self.kernels.look_up(weights.positions, batch.positions)
+        return x if weights.positions is None else x + self._look_up(weights.positions, batch.positions)
+
+    def _look_up(self, table: Table, columns: Array) -> Array:
+        x = self.kernels.look_up(table.linear, columns)[:, : self.spec.width]
+        if table.centre is None or table.spread is None:
+            return x
+        return x * table.spread + self.kernels.look_up(table.centre, jnp.zeros(1, jnp.int32))
 
     def _block(
-        self, x: Array, layer: Layer, cache: LayerCache | None, batch: Batch, turns: Array | None, window: int
+        self,
+        x: Array,
+        layer: Layer,
+        cache: LayerCache | None,
+        batch: Batch,
+        turns: Array | None,
+        window: int,
+        is_last: bool,
     ) -> tuple[Array, LayerCache | None]:
         spec, live = self.spec, batch.live
+        # Once the last keys and values are stored, only the wanted rows matter.
+        kept, live_after = (batch.wanted, batch.wanted_count) if is_last else (slice(None), live)
         if layer.macaron is not None:
             x = _sum_shares(self._add_mlp(_as_share(x), x, layer.macaron, live))
         if layer.attention is None or cache is None:
-            x = 2 * x  # gpt-neo's layers without attention add their input to itself
+            x = 2 * x[kept]  # gpt-neo's layers without attention add their input to itself
         else:
             with jax.named_scope("attention"):
                 normed = self._normalize(x, layer.attention.norm, live)
@@ -63,11 +81,11 @@ class Transformer:
                 if turns is not None:
                     qkv = qkv.at[:, :2, :, : spec.rotary_dims].set(_rotate(qkv[:, :2, :, : spec.rotary_dims], turns))
                 mixed, cache = self.kernels.attend(qkv, cache, batch, window, spec.attention_scale)
-                share = self._add_output(_as_share(x), mixed, layer.attention, live)
+                share = self._add_output(_as_share(x[kept]), mixed[kept], layer.attention, live_after)
             if spec.parallel_block:  # both branches read one norm, so the devices sum only once
-                return _sum_shares(self._add_mlp(share, normed, layer.mlp, live)), cache
+                return _sum_shares(self._add_mlp(share, normed[kept], layer.mlp, live_after)), cache
             x = _sum_shares(share)
-        return _sum_shares(self._add_mlp(_as_share(x), x, layer.mlp, live)), cache
+        return _sum_shares(self._add_mlp(_as_share(x), x, layer.mlp, live_after)), cache
 
     @jax.named_scope("mlp")
     def _add_mlp(self, share: Array, x: Array, mlp: Branch, live: Array) -> Array:

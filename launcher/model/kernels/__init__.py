@@ -13,6 +13,7 @@ from jax import Array
 
 from launcher.model.arrays import Batch, LayerCache, Linear, Norm
 from launcher.spec import Activation
+from launcher.storage import Storage
 
 Pieces = Iterable[tuple[tuple[int, ...], np.ndarray]]  # each with its first row and column
 ACTIVATIONS: dict[Activation | None, Callable[[Array], Array]] = {
@@ -25,24 +26,33 @@ ACTIVATIONS: dict[Activation | None, Callable[[Array], Array]] = {
 
 
 class Kernels(Protocol):
+    spare_rows: int  # a step of up to this many rows costs little more than a step of one
+    identity: str  # all about them that a compiled program depends on
+
     def padded_outputs(self, outputs: int) -> int:
         """The length of the bias that goes with a matrix of this many outputs."""
 
-    def lay_out(self, pieces: Pieces, inputs: int, outputs: int, dtype: np.dtype) -> np.ndarray:
-        """The matrix [inputs, outputs] that has these pieces, and zeros elsewhere."""
+    def lay_out(self, pieces: Pieces, inputs: int, outputs: int, dtype: np.dtype, kept: bool = True) -> np.ndarray:
+        """The matrix [inputs, outputs] that has these pieces, and zeros elsewhere. One not `kept` is soon freed."""
+
+    def some_columns(self, layer: Linear, count: int) -> np.ndarray:
+        """About `count` columns from all over a matrix on the host."""
+
+    def quantise(self, layer: Linear, storage: Storage, centre: np.ndarray, factor: np.ndarray) -> Any:
+        """The arrays that hold (weight - centre) * factor as integers. Both are float32 [inputs]."""
 
     def cache_shapes(self, length: int, head_dim: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The shapes of one head's keys and values in one slot."""
 
     def look_up(self, table: Linear, columns: Array) -> Array:
-        """Float32 [len(columns), inputs]."""
+        """Float32 [len(columns), inputs], with the inputs padded as the storage pads them."""
 
     def normalize(self, x: Array, norm: Norm, epsilon: float, live: Array) -> Array: ...
 
     def linear(
         self, x: Array, layer: Linear, live: Array, activation: Activation | None = None, residual: Array | None = None
     ) -> Array:
-        """activation(x @ weight * scale + bias) + residual, in float32."""
+        """activation(x @ weight + bias) + residual, in float32. A residual may have a single column."""
 
     def attend(
         self, qkv: Array, cache: LayerCache, batch: Batch, window: int, scale: float

@@ -11,26 +11,46 @@ from jax import Array
 from launcher.model.arrays import Batch, LayerCache, Linear, Norm
 from launcher.model.kernels import ACTIVATIONS, Pieces
 from launcher.spec import Activation
+from launcher.storage import Storage
 
 # By default GPUs multiply float32 as TensorFloat-32, and TPUs as bfloat16.
 _FLOAT32 = jax.lax.Precision.HIGHEST
 
 
 class PlainKernels:
+    spare_rows, identity = 1, "plain"
+
     def padded_outputs(self, outputs: int) -> int:
         return outputs
 
-    def lay_out(self, pieces: Pieces, inputs: int, outputs: int, dtype: np.dtype) -> np.ndarray:
+    def lay_out(self, pieces: Pieces, inputs: int, outputs: int, dtype: np.dtype, kept: bool = True) -> np.ndarray:
         matrix = np.zeros((inputs, outputs), dtype)
         for (row, column), values in pieces:
             matrix[row : row + values.shape[0], column : column + values.shape[1]] = values
         return matrix
 
+    def some_columns(self, layer: Linear, count: int) -> np.ndarray:
+        return np.asarray(layer.weight[:, :: -(-layer.outputs // count)])
+
+    def quantise(self, layer: Linear, storage: Storage, centre: np.ndarray, factor: np.ndarray) -> Any:
+        """Integers [groups, group, outputs] and scales [groups, 1, outputs]."""
+        matrix = layer.weight
+        starts, highest = range(0, len(matrix), storage.group), int(storage.largest)
+        whole = np.zeros((len(starts), storage.group, matrix.shape[1]), jnp.dtype(storage.name))
+        scales = np.zeros((len(starts), 1, matrix.shape[1]), jnp.bfloat16)
+        with np.errstate(invalid="ignore"):  # a weight that is not finite lives on in its scale
+            for group, inputs in enumerate(slice(start, start + storage.group) for start in starts):
+                values = (matrix[inputs].astype(np.float32) - centre[inputs, None]) * factor[inputs, None]
+                scales[group] = np.abs(values).max(0) / storage.largest
+                scale = scales[group].astype(np.float32)
+                whole[group, : len(values)] = np.rint(values / np.where(scale, scale, 1)).clip(-highest - 1, highest)
+        return whole, scales
+
     def cache_shapes(self, length: int, head_dim: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         return (length, head_dim), (length, head_dim)
 
     def look_up(self, table: Linear, columns: Array) -> Array:
-        return table.weight[:, columns].T.astype(jnp.float32)
+        return _widened(jax.tree.map(lambda part: part[..., columns], table.weight)).T
 
     def normalize(self, x: Array, norm: Norm, epsilon: float, live: Array) -> Array:
         centred = x - x.mean(-1, keepdims=True)
@@ -39,8 +59,8 @@ class PlainKernels:
     def linear(
         self, x: Array, layer: Linear, live: Array, activation: Activation | None = None, residual: Array | None = None
     ) -> Array:
-        y = jnp.dot(x, layer.weight.astype(jnp.float32), precision=_FLOAT32)
-        y = ACTIVATIONS[activation]((y if layer.scale is None else y * layer.scale) + layer.bias)
+        y = jnp.dot(x, _widened(layer.weight)[: x.shape[1]], precision=_FLOAT32)
+        y = ACTIVATIONS[activation](y + layer.bias)
         return y if residual is None else y + residual
 
     def attend(
@@ -75,6 +95,13 @@ class PlainKernels:
 
     def map_rows(self, function: Callable[..., Any], live: Array, *rows: Any) -> Any:
         return jax.vmap(function)(*rows)
+
+
+def _widened(weight: Array | tuple[Array, Array]) -> Array:
+    if not isinstance(weight, tuple):
+        return weight.astype(jnp.float32)
+    whole, scales = (part.astype(jnp.float32) for part in weight)
+    return (whole * scales).reshape(-1, whole.shape[-1])
 
 
 def _attend_slot(queries: Array, positions: Array, keys: Array, values: Array, window: int) -> Array:

@@ -1,8 +1,16 @@
 """The words of memory that Python, XLA's threads and the worker threads share."""
 
+from launcher.storage import STORAGES
+
 SYMBOL = "launch_board"
 
-KERNELS = ("linear_float32", "linear_bfloat16", "linear_float16", "linear_int8", "attend", "normalize", "pack")
+ROUNDINGS = {
+    f"{source.name}_to_{result.name}": (source, result)
+    for source in STORAGES.values()
+    for result in STORAGES.values()
+    if result.group and not source.group
+}
+KERNELS = ("attend", "normalize", "pack", "narrow", *(f"linear_{name}" for name in STORAGES), *ROUNDINGS)
 
 # Indices of 64-bit words. Those that threads contend for lie on cache lines of their own.
 UNCLAIMED = 0  # items of the posted job that no thread has taken

@@ -14,8 +14,9 @@ from launcher.model.arrays import Batch, LayerCache, Linear, Norm
 from launcher.model.kernels import ACTIVATIONS, Pieces
 from launcher.model.kernels.cpu.arena import Arena
 from launcher.model.kernels.cpu.native import NativeCode
-from launcher.model.kernels.cpu.target import BLOCK, LANES, PANEL, TILE_ROWS
+from launcher.model.kernels.cpu.target import BLOCK, LANES, PANEL, TILE_ROWS, panel_bytes
 from launcher.spec import Activation
+from launcher.storage import Storage
 
 _FFI_TARGET = "launch_cpu"
 
@@ -31,36 +32,63 @@ def _floats(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
+def _look_up_integers(weight: Array, storage: Storage, panel: Array, place: Array) -> Array:
+    per_word, panel, place = 32 // storage.bits, panel[:, None], place[:, None]
+    steps = storage.group // per_word
+    words = weight[panel, :, place + PANEL * np.arange(steps)].swapaxes(1, 2)  # [columns, groups, steps]
+    half, pair = np.arange(per_word) % 2, np.arange(per_word) // 2
+    whole = (words[..., None] >> (16 * half)) << (32 - storage.bits * (pair + 1)) >> 16
+    scale_bits = weight[panel[:, 0], :, PANEL * steps + place[:, 0] % LANES] >> (16 * (place // LANES)) << 16
+    return (whole * jax.lax.bitcast_convert_type(scale_bits, jnp.float32)[..., None, None]).reshape(len(panel), -1)
+
+
 class CpuKernels:
+    spare_rows = 8
+
     def __init__(self) -> None:
         self._code = _native_code()
         self._arena = Arena()
+        self.identity = f"{self._code.threads} threads, {LANES} lanes"
         for kernel in ("pack", "normalize", "attend"):  # now, so that no compiling interrupts the first answer
             self._code.kernel_index(kernel)
 
     def padded_outputs(self, outputs: int) -> int:
         return round_up(outputs, BLOCK)
 
-    def lay_out(self, pieces: Pieces, inputs: int, outputs: int, dtype: np.dtype) -> np.ndarray:
-        self._code.kernel_index(f"linear_{dtype}")
-        packed = self._arena.zeros((self.padded_outputs(outputs) // PANEL, inputs, PANEL), dtype)
+    def lay_out(self, pieces: Pieces, inputs: int, outputs: int, dtype: np.dtype, kept: bool = True) -> np.ndarray:
+        if kept:
+            self._code.kernel_index(f"linear_{dtype}")
+        packed = (self._arena if kept else Arena()).zeros((self.padded_outputs(outputs) // PANEL, inputs, PANEL), dtype)
         for (row, column), values in pieces:
             assert values.dtype == dtype and row + len(values) <= inputs and column + values.shape[1] <= outputs
             source, first_row = (values.ctypes.data, *values.strides, *values.shape), packed[0, row].ctypes.data
             panels = round_up(column % PANEL + values.shape[1], PANEL) // PANEL
             self._code.run("pack", (*source, first_row, inputs, column, dtype.itemsize, dtype == jnp.bfloat16), panels)
+        return packed.view(f"uint{8 * dtype.itemsize}")  # or XLA would widen a 16-bit matrix that passes through a loop
+
+    def some_columns(self, layer: Linear, count: int) -> np.ndarray:
+        return np.hstack(list(layer.weight[:: -(-layer.outputs // count)])).view(layer.storage.name)
+
+    def quantise(self, layer: Linear, storage: Storage, centre: np.ndarray, factor: np.ndarray) -> np.ndarray:
+        for kernel in ("narrow", f"linear_{storage.name}"):
+            self._code.kernel_index(kernel)
+        panels, inputs, _ = layer.weight.shape
+        groups, words = storage.padded_inputs(inputs) // storage.group, panel_bytes(storage, storage.group) // 4
+        packed = self._arena.zeros((panels, groups, words), np.dtype(np.int32))
+        job = layer.weight.ctypes.data, packed.ctypes.data, inputs, centre.ctypes.data, factor.ctypes.data
+        self._code.run(f"{layer.storage.name}_to_{storage.name}", job, panels)
         return packed
 
     def cache_shapes(self, length: int, head_dim: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         return (length // PANEL, head_dim, PANEL), (self.padded_outputs(head_dim) // PANEL, length, PANEL)
 
     def look_up(self, table: Linear, columns: Array) -> Array:
-        weight, place = table.weight, columns % PANEL
-        if weight.dtype == jnp.bfloat16:
+        weight, (panel, place) = table.weight, jnp.divmod(columns, PANEL)
+        if table.storage.group:
+            return _look_up_integers(weight, table.storage, panel, place)
+        if table.storage.name == "bfloat16":
             place = 2 * (place % LANES) + place // LANES
-        # Gathered as integers: XLA would widen a whole 16-bit table first.
-        bits = jax.lax.bitcast_convert_type(weight, f"uint{8 * weight.dtype.itemsize}")
-        return jax.lax.bitcast_convert_type(bits[columns // PANEL, :, place], weight.dtype).astype(jnp.float32)
+        return jax.lax.bitcast_convert_type(weight[panel, :, place], table.storage.name).astype(jnp.float32)
 
     def normalize(self, x: Array, norm: Norm, epsilon: float, live: Array) -> Array:
         operands = (np.float32(epsilon), x, norm.gain, norm.bias)
@@ -72,17 +100,18 @@ class CpuKernels:
         if activation not in (None, "gelu_tanh"):  # the only one that a released model uses
             y = ACTIVATIONS[activation](self.linear(x, layer, live))
             return y if residual is None else y + residual
-        (rows, inputs), outputs = x.shape, len(layer.bias)
-        if residual is not None and outputs > layer.outputs:
-            residual = jnp.pad(residual, ((0, 0), (0, outputs - layer.outputs)))
-        (y,) = self._call(
-            f"linear_{layer.weight.dtype}",
-            np.array([outputs // BLOCK], np.int32),
-            [inputs, outputs, activation is not None, residual is not None],
-            (live, x, layer.weight, layer.bias, *(x if each is None else each for each in (layer.scale, residual))),
-            [_floats(rows, outputs)],
+        rows, inputs, x_scales = len(x), layer.storage.padded_inputs(x.shape[1]), x
+        if layer.storage.group:
+            results = [jax.ShapeDtypeStruct((rows, inputs), jnp.int16), _floats(rows)]
+            x, x_scales = self._call("narrow", live, [x.shape[1], inputs], [x], results)
+        y, _ = self._call(
+            f"linear_{layer.storage.name}",
+            np.array([len(layer.bias) // BLOCK], np.int32),
+            [inputs, layer.outputs, activation is not None, 0 if residual is None else residual.shape[1], rows],
+            (live, x, x_scales, layer.weight, layer.bias, x if residual is None else residual),
+            [_floats(rows, layer.outputs), _floats(self._code.threads, rows, BLOCK)],
         )
-        return y[:, : layer.outputs]
+        return y
 
     def attend(
         self, qkv: Array, cache: LayerCache, batch: Batch, window: int, scale: float
@@ -107,9 +136,6 @@ class CpuKernels:
 
     def map_rows(self, function: Callable[..., Any], live: Array, *rows: Any) -> Any:
         """A loop: it skips padding, keeps a row in cache, and gives a row the same code in any batch."""
-        if len(rows[0]) == 1:  # XLA would compile a lone row another way, which rounds its sums differently
-            doubled = jax.tree.map(lambda array: jnp.concatenate([array, array]), rows)
-            return jax.tree.map(lambda array: array[:1], self.map_rows(function, live, *doubled))
         results = jax.eval_shape(jax.vmap(function), *rows)
 
         def fill_row(index: Array, results: Any) -> Any:

@@ -15,9 +15,10 @@ from pathlib import Path
 import llvmlite
 from llvmlite import binding
 
-from launcher.cache import cache_folder, fingerprint, recall, remember
+from launcher.cache import cache_folder, fingerprint, recall, remember, source_digest
 from launcher.devices.cpu import usable_cores
 from launcher.model.kernels.cpu import board, target
+from launcher.storage import STORAGES
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +44,8 @@ def _compile(unit: str) -> bytes:
 
 class NativeCode:
     def __init__(self) -> None:
-        sources = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
-        self._version = fingerprint(sources, llvmlite.__version__, target.CPU_NAME, target.CPU_FEATURES, target.LANES)
+        processor = target.CPU_NAME, target.CPU_FEATURES, target.LANES
+        self._version = fingerprint(source_digest(Path(__file__).parent), STORAGES, llvmlite.__version__, processor)
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine())
         self._lock = threading.Lock()
         self._link("dispatch")

@@ -4,6 +4,8 @@ import os
 
 from llvmlite import binding
 
+from launcher.storage import Storage
+
 # Numba's own two settings choose another processor, for example one without AVX-512.
 CPU_NAME: str = os.environ.get("NUMBA_CPU_NAME") or binding.get_host_cpu_name()
 CPU_FEATURES: str = os.environ.get(
@@ -20,3 +22,8 @@ PANEL = 2 * LANES
 # A tile is the piece of a product that one call makes: up to TILE_ROWS by BLOCK.
 TILE_ROWS = 6
 BLOCK = 64
+
+
+def panel_bytes(storage: Storage, inputs: int) -> int:
+    """A panel of integers has, for each group, PANEL words for every few inputs and then PANEL scales."""
+    return int(PANEL * inputs * storage.bytes_per_weight)

@@ -6,18 +6,13 @@ the packed matrix [length, head_dim], so both products use the linear layers' ti
 
 import numpy as np
 
-from launcher.model.kernels.cpu.source.primitives import exp, floats, ints, longs, native
+from launcher.model.kernels.cpu.source.primitives import clear, exp, floats, ints, longs, native
 from launcher.model.kernels.cpu.source.tile import tile_product
 from launcher.model.kernels.cpu.target import BLOCK, PANEL, TILE_ROWS
+from launcher.storage import STORAGES
 
-_product = tile_product("float32")
+_product = tile_product(STORAGES["float32"])
 _INPUT_BYTES = 4 * PANEL
-
-
-@native()
-def _clear(address: int, count: int) -> None:
-    for index in range(count):
-        floats(address)[index] = 0
 
 
 @native("nnan", "nsz")
@@ -79,7 +74,7 @@ def attend(job: int, first: int, last: int, thread: int) -> int:
             oldest, end = max(0, position - window + 1), position + rows
             base = oldest // BLOCK * BLOCK
             for row in range(rows):
-                _clear(mixed + row * stride, padded_dim + 2 * BLOCK + end - base)
+                clear(mixed + row * stride, padded_dim + 2 * BLOCK + end - base)
             for start in range(base, end, BLOCK):
                 block, following = keys + 4 * (start % length) * head_dim, (start + BLOCK) % length
                 ahead = keys + 4 * following * head_dim if start + BLOCK < end else block
@@ -91,8 +86,8 @@ def attend(job: int, first: int, last: int, thread: int) -> int:
                 weights = scores + row * stride
                 low, high = max(0, position + row - window + 1) - base, position + row + 1 - base
                 floats(mixed + row * stride)[padded_dim] = _exponentiate(weights + 4 * low, high - low, scale)
-                _clear(weights, low)
-                _clear(weights + 4 * high, end - base - high)
+                clear(weights, low)
+                clear(weights + 4 * high, end - base - high)
             for column in range(0, padded_dim, BLOCK):
                 for start in range(base, end, BLOCK):
                     low = max(start, oldest)

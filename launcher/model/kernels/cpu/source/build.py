@@ -6,22 +6,25 @@ from collections.abc import Callable
 import numba
 from llvmlite import binding
 
-from launcher.model.kernels.cpu.source import attention, dispatch, linear, norm, pack
-from launcher.model.kernels.cpu.source.tile import ITEM_BYTES
+from launcher.model.kernels.cpu.board import ROUNDINGS
+from launcher.model.kernels.cpu.source import attention, dispatch, linear, norm, pack, quantise
+from launcher.storage import STORAGES
 
-# The functions of each object file, by the name that they are looked up under.
-UNITS: dict[str, dict[str, Callable[..., int]]] = {
-    "dispatch": {"handle": dispatch.handle, "run": dispatch.run, "work": dispatch.work},
-    "attend": {"attend": attention.attend},
-    "pack": {"pack": pack.pack},
-    "normalize": {"normalize": norm.normalize},
-    **{f"linear_{dtype}": {f"linear_{dtype}": linear.linear_kernel(dtype)} for dtype in ITEM_BYTES},
+_KERNELS: dict[str, Callable[..., int]] = {
+    "attend": attention.attend,
+    "pack": pack.pack,
+    "normalize": norm.normalize,
+    "narrow": quantise.narrow,
+    **{f"linear_{name}": linear.linear_kernel(storage) for name, storage in STORAGES.items()},
+    **{name: quantise.quantise_kernel(*storages) for name, storages in ROUNDINGS.items()},
 }
+_DISPATCH: dict[str, Callable[..., int]] = {"handle": dispatch.handle, "run": dispatch.run, "work": dispatch.work}
 
 
 def build_module(unit: str, machine: binding.TargetMachine) -> binding.ModuleRef:
+    """A unit is one kernel, or `dispatch`."""
     module = binding.parse_assembly("")
-    for name, function in UNITS[unit].items():
+    for name, function in (_DISPATCH if unit == "dispatch" else {unit: _KERNELS[unit]}).items():
         signature = numba.int64(*[numba.int64] * len(inspect.signature(function).parameters))
         compiled = numba.cfunc(signature, error_model="numpy", _nrt=False)(function)
         part = binding.parse_assembly(compiled.inspect_llvm())

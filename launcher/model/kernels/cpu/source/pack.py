@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from launcher.model.kernels.cpu.source.primitives import ints, longs, native, octets, shorts
+from launcher.model.kernels.cpu.source.primitives import ints, longs, native, shorts
 from launcher.model.kernels.cpu.target import LANES, PANEL
 
 _INPUTS_AT_ONCE = 32  # a piece that stays in cache, whichever way the source lies
@@ -31,7 +31,7 @@ def _copier(values: Any) -> Callable[..., None]:
     return copy
 
 
-_copy_octets, _copy_shorts, _copy_ints = map(_copier, (octets, shorts, ints))
+_copy_shorts, _copy_ints = map(_copier, (shorts, ints))
 
 
 def pack(job: int, first: int, last: int, _thread: int) -> int:
@@ -52,9 +52,7 @@ def pack(job: int, first: int, last: int, _thread: int) -> int:
             packed + (panel * packed_inputs + start) * PANEL * item_bytes,
             min(_INPUTS_AT_ONCE, inputs - start),
         )
-        if item_bytes == 1:
-            _copy_octets(read, write, count, input_stride, column_stride, low, high, paired)
-        elif item_bytes == 2:
+        if item_bytes == 2:
             _copy_shorts(read, write, count, input_stride, column_stride, low, high, paired)
         else:
             _copy_ints(read, write, count, input_stride, column_stride, low, high, paired)

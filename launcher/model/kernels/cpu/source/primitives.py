@@ -46,13 +46,12 @@ def _pointer_to(element: Any, kind: ir.Type) -> Any:
 
 
 floats = _pointer_to(types.float32, ir.FloatType())
-octets = _pointer_to(types.int8, I8)
 shorts = _pointer_to(types.int16, I16)
 ints = _pointer_to(types.int32, I32)
 longs = _pointer_to(types.int64, I64)
 
-_bits_of = primitive(types.int32(types.float32), lambda b, args: b.bitcast(args[0], I32))
-_float_of = primitive(types.float32(types.int32), lambda b, args: b.bitcast(args[0], ir.FloatType()))
+bits_of = primitive(types.int32(types.float32), lambda b, args: b.bitcast(args[0], I32))
+float_of = primitive(types.float32(types.int32), lambda b, args: b.bitcast(args[0], ir.FloatType()))
 
 
 def _board_word(builder: ir.IRBuilder, index: ir.Value) -> ir.Value:
@@ -93,9 +92,16 @@ call_kernel = primitive(types.int64(*[types.int64] * 5), _call_kernel)
 pause = primitive(types.int64(), _pause)
 stack_words = primitive(types.int64(), lambda b, _: b.ptrtoint(cgutils.alloca_once(b, ir.ArrayType(I64, 32)), I64))
 
+
+@native()
+def clear(address: int, count: int) -> None:
+    for index in range(count):
+        floats(address)[index] = 0
+
+
 _F = np.float32
 _LOG2_E, _LN2_HIGH, _LN2_LOW = _F(1.4426950408889634), _F(0.693359375), _F(-2.1219444005469057e-4)
-_ROUNDER = _F(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
+ROUNDER = _F(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
 _TAYLOR = tuple(_F(1 / factorial) for factorial in (5040, 720, 120, 24, 6, 2, 1, 1))
 
 
@@ -104,11 +110,11 @@ def exp(x: np.float32) -> np.float32:
     """e^x to float32 accuracy, keeping NaN. Results under 1e-26 are 0, as denormal products are slow."""
     if x > _F(80):
         x = _F(80)
-    rounded = x * _LOG2_E + _ROUNDER
-    power = rounded - _ROUNDER
+    rounded = x * _LOG2_E + ROUNDER
+    power = rounded - ROUNDER
     rest = x - power * _LN2_HIGH - power * _LN2_LOW
     series = _F(0)
     for coefficient in _TAYLOR:
         series = series * rest + coefficient
-    result: np.float32 = series * _float_of(np.int32((_bits_of(rounded) + 127) << 23))
+    result: np.float32 = series * float_of(np.int32((bits_of(rounded) + 127) << 23))
     return _F(0) if x < _F(-60) else result

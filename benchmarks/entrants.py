@@ -1,0 +1,101 @@
+"""The engines as processes, each with the model in its own format, and the text that they are given."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from engines import Job
+
+from launcher.checkpoints.source import find_source
+from launcher.checks.preflight import Preflight
+from launcher.devices.cpu import usable_cores
+from launcher.options import ModelOptions, RunOptions
+
+HERE = Path(__file__).resolve().parent
+PEERS = HERE / ".peers"
+PEER_PYTHON = PEERS / "run/bin/python"
+SAME_SHAPE = {"gpt-neo-125m": "gpt2"}  # for engines that cannot run GPT-Neo
+QUIET = {**os.environ, "CI": "true", "HF_HUB_OFFLINE": "1"}  # CI turns OpenVINO's telemetry off
+LABELS = {"ctranslate2": "CTranslate2", "openvino": "OpenVINO GenAI", "llama_cpp": "llama.cpp"}
+
+Ask = Callable[[Job], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Entrant:
+    engine: str
+    model: str
+    precision: str = "float32"
+    speculates: bool = False
+
+    @property
+    def label(self) -> str:
+        return LABELS.get(self.engine, self.engine) + (", speculating" if self.speculates else "")
+
+    @contextlib.contextmanager
+    def running(self, path: object) -> Iterator[Ask]:
+        python = sys.executable if self.engine == "launch" else PEER_PYTHON
+        command = map(
+            str, [python, HERE / "engines.py", self.engine, path, usable_cores(), self.precision, self.speculates]
+        )
+        with (
+            (PEERS / "log").open("a") as log,
+            subprocess.Popen(list(command), stdin=-1, stdout=-1, stderr=log, text=True, env=QUIET) as process,
+        ):
+
+            def ask(job: Job) -> dict[str, Any]:
+                print(json.dumps(vars(job)), file=process.stdin, flush=True)
+                return json.loads(process.stdout.readline() or sys.exit(f"{self.label} failed: see {log.name}"))
+
+            yield ask
+
+    def converted(self) -> object:
+        """What the engine loads."""
+        model, is_int8 = self.model, self.precision == "int8"
+        if self.engine.startswith("openvino"):
+            export = PEERS / "export/bin/optimum-cli", "export", "openvino", "--task", "text-generation-with-past"
+            kind = "int8" if is_int8 else "fp32"
+            return _once(f"{model}-{kind}.ov", *export, "--weight-format", kind, "--model", folder_of(model))
+        if self.engine == "ctranslate2":
+            converter = PEERS / "run/bin/ct2-transformers-converter"
+            return _once(f"{model}.ct2", converter, "--force", "--model", folder_of(model), "--output_dir")
+        if self.engine == "llama_cpp":
+            return gguf_of(model, "q8_0" if is_int8 else "float32")
+        return folder_of(model) if self.engine == "transformers" else model
+
+
+def folder_of(model: str) -> Path:
+    return next(iter(find_source(ModelOptions(model)).checkpoint.tensors.values())).file.parent
+
+
+def gguf_of(model: str, dtype: str) -> Path:
+    convert = sys.executable, "-m", "launcher", "convert", "--config", model, "--to", "gguf", "--dtype", dtype
+    return _once(f"{model}-{dtype}.gguf", *convert, "--output")
+
+
+def _once(name: str, *command: Any) -> Path:
+    """Runs a converter, whose last argument is the output."""
+    if not (path := PEERS / name).exists():
+        subprocess.run([*command, draft := path.with_name(f"draft-{name}")], env=QUIET, stdout=sys.stderr, check=True)
+        draft.rename(path)
+    return path
+
+
+def passages(path: Path) -> list[str]:
+    with path.open(encoding="utf-8") as file:
+        return [json.loads(line)["text"] for line in file]
+
+
+def tokenizer_of(model: str) -> Any:
+    return Preflight(ModelOptions(model), RunOptions(devices="cpu")).vocabulary.require_tokenizer("the benchmark")
+
+
+def token_stream(path: Path, model: str) -> Iterator[int]:
+    tokenizer = tokenizer_of(model)
+    return (token for text in passages(path) for token in tokenizer.encode(text).ids)

@@ -1,0 +1,34 @@
+"""Turns one device's matrices, still on the host, into integers."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from launcher.model.arrays import Linear, Table
+from launcher.model.kernels import Kernels
+from launcher.storage import INT8, STORAGES, Storage
+
+_SAMPLED_COLUMNS = 512
+_NARROWEST_SPREAD = 1 / 16  # of the median. Any less, and a token that was added untrained would lose its precision.
+
+
+def quantised(layer: Linear, storage: Storage, kernels: Kernels) -> Linear:
+    zeros = np.zeros(layer.weight.shape[-2], np.float32)
+    return replace(layer, weight=kernels.quantise(layer, storage, zeros, zeros + 1), storage=storage)
+
+
+def quantised_table(layer: Linear, kernels: Kernels) -> Table:
+    """Standardises each feature first. A few of GPT-2's hardly differ between tokens, yet meet activations 500
+    times the usual size: rounded as they are, they change one likeliest token in ten."""
+    sample = kernels.some_columns(layer, _SAMPLED_COLUMNS).astype(np.float32)
+    with np.errstate(invalid="ignore"):  # a weight that is not finite stops the run at its logits
+        centre, deviation = sample.mean(1), sample.std(1)
+    spread: Any = np.maximum(deviation, _NARROWEST_SPREAD * (np.median(deviation) or np.float32(1)))
+    column = kernels.lay_out([((0, 0), centre[:, None])], len(centre), 1, centre.dtype)
+    no_bias: Any = np.zeros(kernels.padded_outputs(1), np.float32)
+    return Table(
+        replace(layer, weight=kernels.quantise(layer, INT8, centre, 1 / spread), storage=INT8),
+        Linear(column, no_bias, 1, STORAGES["float32"]),
+        spread,
+    )
