@@ -12,12 +12,15 @@ ROUNDINGS = {
 }
 KERNELS = ("attend", "normalize", "pack", "narrow", *(f"linear_{name}" for name in STORAGES), *ROUNDINGS)
 
+MOST_THREADS = 256
+
 # Indices of 64-bit words. Those that threads contend for lie on cache lines of their own.
-UNCLAIMED = 0  # items of the posted job that no thread has taken
-FINISHED = 16  # items of the posted job that are done
-TAKEN = 32  # 1 while a job is posted
-SLEEPERS = 48  # workers that wait on the pipe
-KERNEL, JOB, ITEMS = range(64, 67)
-THREADS, STOPPING, PIPE_READ, PIPE_WRITE = range(80, 84)
-ADDRESSES = 96  # of each of KERNELS
+APART = 16
+FINISHED = 0  # items of the posted job that are done
+TAKEN = 16  # 1 while a job is posted
+SLEEPERS = 32  # workers that wait on the pipe
+KERNEL, JOB = range(48, 50)
+THREADS, STOPPING, PIPE_READ, PIPE_WRITE = range(64, 68)
+SHARES = 80  # each thread's unclaimed items, as first << 32 | end
+ADDRESSES = SHARES + APART * MOST_THREADS  # of each of KERNELS
 WORDS = ADDRESSES + len(KERNELS)

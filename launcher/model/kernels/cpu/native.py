@@ -52,7 +52,7 @@ class NativeCode:
         self._board = (_WORD * board.WORDS).from_address(self._engine.get_global_value_address(board.SYMBOL))
         self._run = ctypes.CFUNCTYPE(_WORD, _WORD, ctypes.c_void_p, _WORD)(self._address("run"))
         self.handler = ctypes.c_void_p(self._address("handle"))
-        self.threads = usable_cores()
+        self.threads = min(usable_cores(), board.MOST_THREADS)
         self._start_workers()
 
     def kernel_index(self, name: str) -> int:

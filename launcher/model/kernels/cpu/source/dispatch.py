@@ -45,16 +45,28 @@ def _spin(count: int) -> int:
 
 @native()
 def _take_items(thread: int) -> None:
-    while True:
-        unclaimed = peek(board.UNCLAIMED)
-        if unclaimed == 0:
-            return
-        # Long runs first, which stream well; short ones last, so that threads finish together.
-        count = max(1, unclaimed // (2 * peek(board.THREADS)))
-        if replace_if_equal(board.UNCLAIMED, unclaimed, unclaimed - count):
-            first = peek(board.ITEMS) - unclaimed
-            call_kernel(peek(board.KERNEL), peek(board.JOB), first, first + count, thread)
-            add(board.FINISHED, count)
+    """Its own share from the front, which streams well. Then the others' from the back, so all finish together."""
+    threads = peek(board.THREADS)
+    for offset in range(threads):
+        share, done = board.SHARES + board.APART * ((thread + offset) % threads), 0
+        while True:
+            unclaimed = peek(share)
+            first, end = unclaimed >> 32, unclaimed & 0xFFFFFFFF
+            if first == end:
+                break
+            count = max(1, (end - first) // 3)
+            if replace_if_equal(share, unclaimed, unclaimed - count if offset else unclaimed + (count << 32)):
+                start = end - count if offset else first
+                call_kernel(peek(board.KERNEL), peek(board.JOB), start, start + count, thread)
+                done += count
+        if done:
+            add(board.FINISHED, done)
+
+
+@native()
+def _has_items(thread: int) -> bool:
+    unclaimed: int = peek(board.SHARES + board.APART * thread)
+    return unclaimed >> 32 != unclaimed & 0xFFFFFFFF
 
 
 @native()
@@ -65,9 +77,10 @@ def _share(kernel_index: int, job: int, items: int) -> None:
         return
     exchange(board.KERNEL, kernel)
     exchange(board.JOB, job)
-    exchange(board.ITEMS, items)
     exchange(board.FINISHED, 0)
-    exchange(board.UNCLAIMED, items)
+    threads = peek(board.THREADS)
+    for thread in range(threads):
+        exchange(board.SHARES + board.APART * thread, items * thread // threads << 32 | items * (thread + 1) // threads)
     for _ in range(exchange(board.SLEEPERS, 0)):
         _write(peek(board.PIPE_WRITE), job, 1)
     _take_items(0)
@@ -86,7 +99,7 @@ def work(thread: int) -> int:
     """A worker thread's whole life."""
     spins, byte = 0, stack_words()
     while not peek(board.STOPPING):
-        if peek(board.UNCLAIMED):
+        if _has_items(thread):
             _take_items(thread)
             spins = 0
         elif spins < _SPINS_BEFORE_SLEEP:
