@@ -9,6 +9,8 @@ import pytest
 import launcher
 from launcher.engine.precision import as_exact_type, exact_types
 from launcher.mesh.shapes import Work, WorkShape
+from launcher.options import Generation
+from tests.reference.numpy_model import log_softmax
 from tests.tiny import DTYPES, FAMILIES, TOKENS, make_tiny, random_prompts
 
 
@@ -63,16 +65,33 @@ def test_matrices_take_the_narrowest_exact_type(exact, transposed):
     assert exact_types([values]) == set()
 
 
-@pytest.mark.parametrize("precision", ["bfloat16", "float16", "int8"])
-def test_a_lossy_precision_is_the_model_with_rounded_weights(tmp_path, kernels, precision):
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_a_narrow_precision_is_the_model_with_rounded_weights(tmp_path, kernels, precision):
     tiny = make_tiny(tmp_path, "gpt_neo")
     model = launcher.load(tiny, precision=precision)
-    for name, matrix in tiny.tensors.items():
-        if matrix.ndim == 2:
-            scale = np.abs(matrix).max(1, keepdims=True) / np.float32(127)
-            kept_as = "float16" if precision == "int8" and ".h." not in name else precision
-            tiny.tensors[name] = np.rint(matrix / scale) * scale if kept_as == "int8" else matrix.astype(kept_as)
+    tiny.tensors |= {name: matrix.astype(precision) for name, matrix in tiny.tensors.items() if matrix.ndim == 2}
     tiny.check(model.generate([[4, 0, 99]], max_new_tokens=12, temperature=0, logprobs=True, ignore_eos=True)[0])
+
+
+@pytest.mark.parametrize(("family", "mesh"), [("gpt2", "model:1"), ("gptj", "model:3")])
+@pytest.mark.parametrize(("precision", "typical_error"), [("int8", 0.02), ("int4", 0.3)])
+def test_integer_precisions_stay_near_the_model(tmp_path, kernels, family, mesh, precision, typical_error):
+    tiny, (prompt,) = make_tiny(tmp_path, family, head_dim=16), random_prompts(0, [90])
+    if family == "gpt2":  # as in the real one, a feature that all tokens share meets a huge activation
+        tiny.tensors["transformer.wte.weight"][:, 5], tiny.tensors["transformer.ln_f.bias"][5] = -0.3, 200
+    model = launcher.load(tiny.save(), precision=precision, devices="cpu:3", mesh=mesh)
+    expected = log_softmax(tiny.logits(prompt))[range(89), prompt[1:]]
+    errors = np.abs(model.generate([prompt], max_new_tokens=0, logprobs=True)[0].prompt_logprobs - expected)
+    assert typical_error / 10 < errors.mean() < typical_error
+    assert model.weight_bytes < 0.35 * sum(tensor.nbytes for tensor in tiny.tensors.values())
+
+
+@pytest.mark.parametrize("name", ["transformer.h.0.mlp.c_fc.weight", "transformer.wte.weight"])
+def test_quantising_does_not_hide_a_broken_weight(tmp_path, kernels, name):
+    tiny = make_tiny(tmp_path)
+    tiny.tensors[name][3, 7] = np.nan
+    with pytest.raises(launcher.LaunchError, match="not finite"):
+        launcher.load(tiny.save(), precision="int8").generate("text")
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
@@ -91,6 +110,53 @@ def test_the_default_length_stops_at_the_context(model):
 
 def test_a_prompt_that_fills_the_context_can_be_scored(tiny, model):
     tiny.check(model.generate(random_prompts(4, [96]), max_new_tokens=0, logprobs=True)[0])
+
+
+@pytest.mark.parametrize("mesh", ["data:1", "data:2,model:2"])
+def test_score_sums_the_continuation_alone(tiny, kernels, mesh):
+    model, prompts = launcher.load(tiny, devices="cpu:4", mesh=mesh), random_prompts(6, [96, 2, 40, 5, 70] * 8)
+    pairs = [
+        (tokens[: 1 + index % len(tokens)], tokens[1 + index % len(tokens) :]) for index, tokens in enumerate(prompts)
+    ]
+    pairs.append(([3], model.generate([[3]], max_new_tokens=5, temperature=0, ignore_eos=True)[0].tokens))
+    scores = model.score(pairs)
+    for (context, continuation), score in zip(pairs, scores, strict=True):
+        logprobs = log_softmax(tiny.logits(context + continuation))[len(context) - 1 : -1]
+        assert score.logprob == pytest.approx(logprobs[range(len(continuation)), continuation].sum(), abs=1e-3)
+        assert score.greedy == (logprobs.argmax(1).tolist() == continuation)
+    assert scores[-1].greedy
+
+
+def test_score_takes_text_and_refuses_what_does_not_fit(model):
+    encode = model.vocabulary.tokenizer.encode
+    assert model.score([("in a", " thin"), ("", "a")]) == model.score(
+        [(encode("in a").ids, encode(" thin").ids), (model.vocabulary.end_tokens[:1], encode("a").ids)]
+    )
+    assert model.score([([1] * 200, [2, 3])], truncate=True) == model.score([([1] * 94, [2, 3])])
+    assert model.score([]) == []
+    for pairs, message in [(["ab"], "not a pair"), ([([1] * 95, [2, 3])], "truncate"), ([([1], [2] * 96)], "in parts")]:
+        with pytest.raises(launcher.InputError, match=message):
+            model.score(pairs)
+
+
+@pytest.mark.parametrize("mesh", ["data:1", "data:2"])
+def test_a_cached_prefix_is_reused_and_changes_nothing(tmp_path, kernels, mesh):
+    tiny = make_tiny(tmp_path, "gpt_neo", context=1024, window=40)
+    model, random = launcher.load(tiny, devices="cpu:2", mesh=mesh), np.random.default_rng(0)
+    rules = model.prompt_rules(Generation(max_new_tokens=3, temperature=0, ignore_eos=True, logprobs=True))
+    (text,), reused = random_prompts(0, [900]), []
+    # Longer, then cut back past what the local layer's ring still holds, then several that share a start.
+    for lengths in [[100], [130], [900], [880], [200], [600, 600, 610, 50]]:
+        drafts = [model.draft([*text[:length], int(random.integers(TOKENS))], 0, rules) for length in lengths]
+        for draft in drafts:
+            draft.scored_from = draft.prompt_length
+        list(model.decode(drafts, Work(4, 1024)))
+        for draft in drafts:
+            expected = log_softmax(tiny.logits(draft.tokens))[draft.prompt_length - 1 : -1].max(1)
+            np.testing.assert_allclose([score.logprob for score in draft.scores], expected, atol=1e-4)
+        reused.append([draft.reused for draft in drafts])
+    assert reused[:5] == [[0], [100], [130], [880], [0]]
+    assert sum(count >= 200 for count in reused[5]) >= 2
 
 
 def test_truncate_keeps_the_end(model):

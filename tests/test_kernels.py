@@ -7,9 +7,11 @@ import jax
 import numpy as np
 import pytest
 
+from launcher.engine.quantising import quantised
 from launcher.model.arrays import Batch, LayerCache, Linear, Norm
 from launcher.model.kernels.cpu.calls import CpuKernels
 from launcher.model.kernels.plain import PlainKernels
+from launcher.storage import STORAGES
 from tests.command import ROOT, launch
 from tests.tiny import DTYPES
 
@@ -19,7 +21,8 @@ BOTH = (CpuKernels, PlainKernels)
 def as_linear(kernels, matrix, bias):
     inputs, outputs = matrix.shape
     padded = np.pad(bias, (0, kernels.padded_outputs(outputs) - outputs))
-    return Linear(kernels.lay_out([((0, 0), matrix)], inputs, outputs, matrix.dtype), padded, outputs)
+    weight = kernels.lay_out([((0, 0), matrix)], inputs, outputs, matrix.dtype)
+    return Linear(weight, padded, outputs, STORAGES[matrix.dtype.name])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -40,6 +43,31 @@ def test_linear_and_look_up(dtype, inputs, outputs):
                 np.asarray(fast[2](x, fast[1], np.int32([live]), *extras))[:live], whole[:live]
             )
     np.testing.assert_array_equal(jax.jit(fast[0].look_up)(fast[1], np.arange(outputs)), matrix.T.astype(np.float32))
+
+
+@pytest.mark.parametrize("kind", BOTH)
+@pytest.mark.parametrize(("storage", "dtype"), [("int8", "float32"), ("int8", "bfloat16"), ("int4", "float16")])
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (801, 70)])
+def test_integer_weights_are_within_half_a_step_and_multiply_as_they_read(kind, storage, dtype, inputs, outputs):
+    random, kernels, storage = np.random.default_rng(inputs), kind(), STORAGES[storage]
+    matrix, x = random.normal(size=(inputs, outputs)), random.normal(size=(20, inputs)).astype(np.float32)
+    matrix[:, 0], matrix[:, 1:2], x[0], x[1], x[2, 0] = -3, 0, 7, 0, 1e4  # the largest sums, nothing, and an outlier
+    matrix, bias = matrix.astype(DTYPES[dtype]), random.normal(size=outputs).astype(np.float32)
+    layer = quantised(as_linear(kernels, matrix, bias), storage, kernels)
+
+    read = np.float64(jax.jit(kernels.look_up)(layer, np.arange(outputs))).T[:inputs]
+    for start in range(0, inputs, storage.group):
+        exact = np.float64(matrix[start : start + storage.group])
+        step = np.abs(exact).max(0) / (2 ** (storage.bits - 1) - 0.5)
+        rounding_of_the_scale = np.abs(exact) / 256
+        assert (np.abs(read[start : start + storage.group] - exact) <= 0.502 * step + rounding_of_the_scale).all()
+
+    linear = jax.jit(kernels.linear)
+    whole = np.asarray(linear(x, layer, np.int32([20])))
+    x_steps = np.add.reduceat(np.abs(x), range(0, inputs, 64), 1).max(1) / 32700
+    assert (np.abs(whole - (x @ read + bias)) <= np.outer(x_steps, np.abs(read).sum(0)) / 2 + 1e-3).all()
+    for live in range(14):
+        np.testing.assert_array_equal(np.asarray(linear(x, layer, np.int32([live])))[:live], whole[:live])
 
 
 def test_every_float16_widens_exactly():

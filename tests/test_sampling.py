@@ -35,6 +35,7 @@ def expected_distribution(logits, temperature, top_k=0, top_p=1.0, repetition_pe
         {"temperature": 1.0, "entmax": True},
         {"temperature": 2.5, "top_k": 6},
         {"temperature": 1.5, "top_p": 0.6},
+        {"temperature": 4.0, "top_p": 0.1},
         {"temperature": 1.2, "top_k": 12, "top_p": 0.7, "repetition_penalty": 1.8},
     ],
 )

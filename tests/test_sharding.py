@@ -20,11 +20,16 @@ from launcher.checks.preflight import Preflight
 from launcher.config.files import bundled_configs, read_config
 from launcher.engine.loading import WeightLoader
 from launcher.engine.peers import Peers
+from launcher.engine.placement import Placement
 from launcher.engine.programs import Programs
-from launcher.model.arrays import Batch, Branch, Layer, LayerCache, Linear, Norm, Weights
+from launcher.engine.sampling import RowSettings, Stages
+from launcher.mesh.axes import share_size
+from launcher.mesh.shapes import WorkShape
+from launcher.model.arrays import Batch, Branch, Layer, LayerCache, Linear, Norm, Table, Weights
 from launcher.model.kernels.plain import PlainKernels
 from launcher.model.transformer import Transformer
 from launcher.options import ModelOptions, RunOptions
+from launcher.storage import STORAGES
 from tests.command import LAUNCH, environment, launch, records, write_lines
 from tests.tiny import FAMILIES, make_tiny, random_prompts
 
@@ -37,16 +42,17 @@ COLLECTIVE = re.compile(
 def test_a_step_sums_each_branch_once_and_gathers_only_logits(tmp_path, kernels, family):
     model = launcher.load(make_tiny(tmp_path, family, layers=3, vocab=264), devices="cpu:8", mesh="data:2,model:4")
     model.generate([[1, 2, 3]], max_new_tokens=2)
-    steps = [program.as_text() for key, program in model.programs.compiled.items() if key[0] == "step"]
-    assert len(steps) == 2
-    for text in steps:
-        found = COLLECTIVE.findall(text)
-        embedding, layers = 1, 3 * (1 if family == "gptj" else 2)
-        assert Counter(kind for _, kind in found) == {"all-reduce": embedding + layers, "all-gather": 1}
-        assert all(
-            re.match(r"f32\[(1|256),48\]" if kind == "all-reduce" else r"f32\[1,264\]", shape) for shape, kind in found
+    texts = {key[0]: program.as_text() for key, program in model.programs.compiled.items()}
+    sums = 1 + 3 * (1 if family == "gptj" else 2)  # the embedding's, and the layers'
+    for program, expected in {"step": (sums, 0), "choose": (0, 1), "roll": (sums, 1)}.items():
+        found = COLLECTIVE.findall(texts[program])
+        assert Counter(kind for _, kind in found) == Counter(
+            dict(zip(["all-reduce", "all-gather"], expected, strict=True))
         )
-        assert ("launch_cpu" in text) == (kernels == "numba")
+        assert all(
+            re.match(r"f32\[\d+,48\]" if kind == "all-reduce" else r"f32\[[18],512\]", shape) for shape, kind in found
+        )
+        assert ("launch_cpu" in texts[program]) == (kernels == "numba")
 
 
 @pytest.mark.parametrize(("data", "shards"), [(1, 8), (4, 8), (1, 32)])
@@ -64,18 +70,29 @@ def test_gpt_j_6b_lowers_for_the_tpu(data, shards, rows):
         return jax.ShapeDtypeStruct((*whole, *shape[len(split) :]), dtype, sharding=NamedSharding(mesh, P(*split)))
 
     def linear(inputs, outputs):
-        return Linear(array(["model"], inputs, outputs, dtype=jax.numpy.bfloat16), array(["model"], outputs), outputs)
+        weight = array(["model"], inputs, outputs, dtype=jax.numpy.bfloat16)
+        return Linear(weight, array(["model"], outputs), outputs, STORAGES["bfloat16"])
 
-    norm, hidden, table = Norm(*[array(["model"], 4096)] * 2), 16384 // shards, linear(4096, 50400 // shards)
+    norm, hidden, table = (
+        Norm(*[array(["model"], 4096)] * 2),
+        16384 // shards,
+        Table(linear(4096, share_size(spec, "vocab", shards))),
+    )
     attention = Branch(norm, linear(4096, 3 * heads * 256), linear(heads * 256, 4096), None)
     layer = Layer(None, attention, Branch(None, linear(4096, hidden), linear(hidden, 4096), None))
     weights = Weights(table, None, None, array(["model"], 2, 2048, 32), [layer] * 28, norm, table)
     cache = [LayerCache(*[array(["data", "model"], slots, heads, 2048, 256)] * 2)] * 28
-    batch = Batch(*(array(["data"], size, dtype=np.int32) for size in (rows, rows, rows, slots + 1, 1, slots, 1)))
+    batch = Batch(*(array(["data"], size, dtype=np.int32) for size in (rows, rows, rows, slots + 1, 1, rows, 1)))
     programs = Programs(Transformer(spec, PlainKernels()), weights, mesh, 50257)
-    module = jax.export.export(programs.jitted_step(), platforms=["tpu"])(weights, cache, batch)
+    jitted, arguments = programs.jitted_step(WorkShape(slots, 2048)), (weights, cache, batch)
+    if rows == slots:
+        per_row, key = array(["data"], rows), array(["data"], rows, 2, dtype=np.uint32)
+        settings = RowSettings(batch.tokens, temperature=per_row, key=key, top_k=per_row, top_p=per_row)
+        jitted = programs.jitted_roll(Stages(False, True, True, True, False, True, True))
+        arguments += (settings, batch.runs)
+    module = jax.export.export(jitted, platforms=["tpu"])(*arguments)
     assert (module.platforms, module.nr_devices) == (("tpu",), data * shards)
-    assert module.out_avals[-1].shape == (data * slots, 50400)
+    assert module.out_avals[-1].shape[0] == data * slots
     assert "custom_call @launch_cpu" not in module.mlir_module()
 
 
@@ -182,10 +199,10 @@ def test_a_process_reads_only_its_own_slices(tmp_path, monkeypatch):
 
     mesh = jax.make_mesh((1, 4), ("data", "model"))
     tensors = {name: watched(tensor) for name, tensor in preflight.tensors.items()}
-    loader = WeightLoader(preflight.spec, tensors, "auto", mesh, PlainKernels(), Peers())
-    monkeypatch.setattr(loader, "_own", {2: loader._own[2]})  # as if the other three were another process's
-    monkeypatch.setattr(loader, "_place", lambda blocks: blocks)
-    loader.load(lambda _: None)
+    placement = Placement(mesh)
+    placement.own = {2: placement.own[2]}  # as if the other three were another process's
+    monkeypatch.setattr(placement, "place", lambda make: make(2))
+    WeightLoader(preflight.spec, tensors, "auto", placement, PlainKernels(), Peers()).load(lambda _: None)
     first_rows = 2 * 48  # of the head and the embedding, which show that they differ
     assert (
         sum(fetched) - first_rows == sum(np.prod(each.shape) for each in tensors.values() if len(each.shape) == 2) / 4

@@ -24,20 +24,20 @@ def compile_or_recall(identity: object, jitted: Callable[[], Any], arguments: An
     compiled: jax.stages.Compiled
     if mesh.is_multi_process:  # processes may compile together, and would wait for one that found it cached
         compiled = jitted().lower(*arguments).compile()
-        return compiled
-    devices, folder = list(mesh.devices.flat), cache_folder("programs")
-    leaves, structure = jax.tree.flatten(arguments)
-    key = fingerprint(
-        (source_digest(Path(__file__).parent.parent), identity),
-        (structure, [(leaf.shape, leaf.dtype) for leaf in leaves]),
-        (jax.__version__, installed("jaxlib"), devices[0].client.platform_version, CPU_NAME, CPU_FEATURES),
-        (mesh.shape, [(device.platform, device.device_kind, device.id) for device in devices]),
-        (sorted(jax.config.values.items()), [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]),
-    )
-    if stored := recall(folder, key):  # from a folder that only this user can write
-        code, inputs, outputs = pickle.loads(stored)
-        compiled = deserialize_and_load(code, inputs, outputs, devices[0].client, devices)
     else:
-        compiled = jitted().lower(*arguments).compile()
-        remember(folder, key, pickle.dumps(serialize(compiled)))
+        devices, folder = list(mesh.devices.flat), cache_folder("programs")
+        leaves, structure = jax.tree.flatten(arguments)
+        setting = fingerprint(
+            (source_digest(Path(__file__).parent.parent), structure, [(leaf.shape, leaf.dtype) for leaf in leaves]),
+            (jax.__version__, installed("jaxlib"), devices[0].client.platform_version, CPU_NAME, CPU_FEATURES),
+            (mesh.shape, [(device.platform, device.device_kind, device.id) for device in devices]),
+            (sorted(jax.config.values.items()), [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]),
+        )
+        if not (stored := recall(folder, key := fingerprint(setting, identity))):
+            lowered = jitted().lower(*arguments)  # models that differ may still share a program
+            if not (stored := recall(folder, shared_key := fingerprint(setting, lowered.as_text()))):
+                remember(folder, shared_key, stored := pickle.dumps(serialize(lowered.compile())))
+            remember(folder, key, stored)
+        code, inputs, outputs = pickle.loads(stored)  # from a folder that only this user can write
+        compiled = deserialize_and_load(code, inputs, outputs, devices[0].client, devices)
     return compiled

@@ -52,7 +52,7 @@ class Programs:
 
     def step(self, shape: WorkShape, cache: Cache, batch: Batch) -> tuple[Cache, Array, Array]:
         """The new cache, which takes the old one's memory; the wanted rows' hidden states; their first few."""
-        key = ("step", shape, len(batch.tokens))
+        key = ("step", shape)
         cache, every_row, first_rows = self._run(key, partial(self.jitted_step, shape), self.weights, cache, batch)
         return cache, every_row, first_rows
 

@@ -22,6 +22,7 @@ def quantised_table(layer: Linear, kernels: Kernels) -> Table:
     """Standardises each feature first. A few of GPT-2's hardly differ between tokens, yet meet activations 500
     times the usual size: rounded as they are, they change one likeliest token in ten."""
     sample = kernels.some_columns(layer, _SAMPLED_COLUMNS).astype(np.float32)
+    sample = sample[:, sample.any(0)] if sample.any() else sample  # without the padding
     with np.errstate(invalid="ignore"):  # a weight that is not finite stops the run at its logits
         centre, deviation = sample.mean(1), sample.std(1)
     spread: Any = np.maximum(deviation, _NARROWEST_SPREAD * (np.median(deviation) or np.float32(1)))

@@ -138,7 +138,8 @@ def _filtered_draw(weights: Array, key: Array, top_k: Array, top_p: Array, both:
         mass, count = heavier.sum(), jnp.sign(heavier).sum()
         return (count > 0) & ((mass >= allowed) | (count >= most)), token, heavier, key.at[1].add(1)
 
-    return jax.lax.while_loop(lambda state: state[0], draw_again, (jnp.bool(True), jnp.int32(0), weights, key))[1]
+    first: tuple[Array, ...] = jnp.bool(True), jnp.int32(0), weights, key
+    return jax.lax.while_loop(lambda state: state[0], draw_again, first)[1]
 
 
 def _kth_heaviest(weights: Array, count: Array) -> Array:

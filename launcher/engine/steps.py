@@ -63,12 +63,15 @@ class Stepper:
     def run(self, runs: Sequence[Run]) -> list[list[TokenScore]]:
         """For each run, what follows each of its wanted positions."""
         programs, shape = self._programs, self._shape
-        reading = [run.draft for run in runs if not run.draft.new_tokens]
-        batch = self._batch(runs, shape.prefill_rows if reading else programs.decode_rows(shape))
+        batch = self._batch(runs, shape.prefill_rows)
         self._cache, every_row, first_rows = programs.step(shape, self._cache, batch)
         if not batch.wanted_count.any():
             return [[] for _ in runs]
-        hidden = every_row if any(draft.scored_from < draft.prompt_length for draft in reading) else first_rows
+        hidden = (
+            every_row
+            if any(run.start < run.draft.prompt_length > run.draft.scored_from for run in runs)
+            else first_rows
+        )
         rows, stages = self._wanted_rows(runs, len(hidden)), Stages.needed_by(run.draft for run in runs if run.wanted)
         choices = programs.choose(stages, hidden, self._settings(runs, rows, stages, len(hidden)), batch.wanted_count)
         return [_scores(choices, own) for own in rows]

@@ -36,7 +36,7 @@ class PlainKernels:
         """Integers [groups, group, outputs] and scales [groups, 1, outputs]."""
         matrix = layer.weight
         starts, highest = range(0, len(matrix), storage.group), int(storage.largest)
-        whole = np.zeros((len(starts), storage.group, matrix.shape[1]), jnp.dtype(storage.name))
+        whole = np.zeros((len(starts), storage.group, matrix.shape[1]), np.int8)
         scales = np.zeros((len(starts), 1, matrix.shape[1]), jnp.bfloat16)
         with np.errstate(invalid="ignore"):  # a weight that is not finite lives on in its scale
             for group, inputs in enumerate(slice(start, start + storage.group) for start in starts):
@@ -44,13 +44,16 @@ class PlainKernels:
                 scales[group] = np.abs(values).max(0) / storage.largest
                 scale = scales[group].astype(np.float32)
                 whole[group, : len(values)] = np.rint(values / np.where(scale, scale, 1)).clip(-highest - 1, highest)
+        if storage.bits == 4:  # each byte holds an input from either half of the group
+            low, high = np.split(whole, 2, 1)
+            whole = high << 4 | low & 15
         return whole, scales
 
     def cache_shapes(self, length: int, head_dim: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         return (length, head_dim), (length, head_dim)
 
     def look_up(self, table: Linear, columns: Array) -> Array:
-        return _widened(jax.tree.map(lambda part: part[..., columns], table.weight)).T
+        return _widened(jax.tree.map(lambda part: part[..., columns], table.weight), table.storage).T
 
     def normalize(self, x: Array, norm: Norm, epsilon: float, live: Array) -> Array:
         centred = x - x.mean(-1, keepdims=True)
@@ -59,7 +62,7 @@ class PlainKernels:
     def linear(
         self, x: Array, layer: Linear, live: Array, activation: Activation | None = None, residual: Array | None = None
     ) -> Array:
-        y = jnp.dot(x, _widened(layer.weight)[: x.shape[1]], precision=_FLOAT32)
+        y = jnp.dot(x, _widened(layer.weight, layer.storage)[: x.shape[1]], precision=_FLOAT32)
         y = ACTIVATIONS[activation](y + layer.bias)
         return y if residual is None else y + residual
 
@@ -97,11 +100,13 @@ class PlainKernels:
         return jax.vmap(function)(*rows)
 
 
-def _widened(weight: Array | tuple[Array, Array]) -> Array:
-    if not isinstance(weight, tuple):
-        return weight.astype(jnp.float32)
-    whole, scales = (part.astype(jnp.float32) for part in weight)
-    return (whole * scales).reshape(-1, whole.shape[-1])
+def _widened(weight: Any, storage: Storage) -> Array:
+    if not storage.group:
+        return jnp.asarray(weight, jnp.float32)
+    whole, scales = weight
+    if storage.bits == 4:
+        whole = jnp.concatenate([whole << 4 >> 4, whole >> 4], 1)
+    return jnp.reshape(whole.astype(jnp.float32) * scales.astype(jnp.float32), (-1, whole.shape[-1]))
 
 
 def _attend_slot(queries: Array, positions: Array, keys: Array, values: Array, window: int) -> Array:

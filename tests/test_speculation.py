@@ -1,0 +1,63 @@
+"""Guessing changes no result, and stops when it does not pay."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+
+import launcher
+from launcher.engine import speculation
+from launcher.engine.model import Model
+from launcher.engine.speculation import Guesser, repeated
+from launcher.mesh.shapes import Work
+from tests.test_plan import planning
+from tests.tiny import make_tiny, random_prompts
+
+GREEDY = {"temperature": 0, "ignore_eos": True, "max_new_tokens": 300}
+SAMPLED = {"seed": 3, "top_p": 0.9, "top_k": 40, "repetition_penalty": 1.1, "max_new_tokens": 300, "logprobs": True}
+
+
+@pytest.fixture
+def always_guessing(monkeypatch):
+    """A tiny model's steps are too short for guesses to pay."""
+    monkeypatch.setattr(speculation, "_MOST_DEBT", float("inf"))
+
+
+@pytest.mark.parametrize(("family", "mesh"), [("gpt_neo", "data:1"), ("gptj", "data:2,model:2")])
+def test_results_are_the_same_in_every_bit(tmp_path, always_guessing, family, mesh):
+    loaded = launcher.load(make_tiny(tmp_path, family, context=512, window=9), devices="cpu:4", mesh=mesh)
+    cases = [GREEDY, SAMPLED | {"ignore_eos": True}, SAMPLED | {"stop": ["a", "7"]}]
+    for has_sketch, options, lengths in itertools.product([False, True], cases, [[5], [200, 1, 30]]):
+        model = Model(loaded.programs, loaded.plan, loaded.vocabulary, loaded.weight_bytes, loaded.peers)
+        model.guesser = guesser = Guesser(model.programs, has_sketch)
+        prompts = random_prompts(len(lengths), lengths)
+        plain = model.generate(prompts, no_speculation=True, **options)
+        assert guesser.guessed == 0
+        assert model.generate(prompts, **options) == plain
+        if has_sketch and "stop" not in options:  # the sketch is mostly right, and its mistakes are caught
+            assert 0.6 * guesser.guessed < guesser.confirmed <= guesser.guessed - (options is not GREEDY)
+        elif options is GREEDY:
+            assert guesser.confirmed > 0
+
+
+def test_guesses_that_lose_time_become_rare(tmp_path, monkeypatch):
+    model = launcher.load(make_tiny(tmp_path, context=1024))
+    # A clock on which each guess costs a step.
+    monkeypatch.setattr(model.programs, "clock", lambda ticks=itertools.count(): next(ticks) + model.guesser.guessed)
+    monkeypatch.setattr(speculation, "repeated", lambda tokens, matches, most: [0] * min(most, len(matches), 1))
+    model.generate([[1]], max_new_tokens=1000, seed=0, ignore_eos=True)
+    assert 0 < model.guesser.guessed < 30
+
+
+def test_repeats_are_found_at_their_latest_and_longest():
+    assert repeated([1, 2, 3, 9, 1, 2, 4, 5, 1, 2], [4, 2], 7) == [4, 5]
+    assert repeated([1, 2, 3, 4, 5, 9, 3, 4, 6, 1, 2, 3, 4], [4, 2], 3) == [5, 9, 3]
+    assert repeated([7] * 9, [8], 5) == [7] * 5
+    assert repeated([1, 2], [4, 2], 7) == repeated([1], [2], 7) == []
+
+
+def test_the_sketch_is_left_out_when_memory_is_short():
+    plan = planning("gpt-j-6b", "cpu").candidates[0].plan
+    shape = plan.fitted_shape(Work(1, 128))
+    roomy, tight = (replace(plan, budget=budget * 10**9).memory(shape, False) for budget in (64, 16))
+    assert (roomy.speculation, tight.speculation) == (pytest.approx(6.2e9, rel=0.02), 0)
