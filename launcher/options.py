@@ -17,7 +17,7 @@ MOST_ALTERNATIVES = 20  # tokens that a score can list beside its own
 _LARGEST_COUNT = 2**31 - 1
 
 
-def _require(option: str, value: Any, kind: type, least: float, most: float = math.inf) -> None:
+def require(option: str, value: Any, kind: type, least: float, most: float = math.inf) -> None:
     if isinstance(value, bool) or not isinstance(value, kind) or not least <= value <= most or value == math.inf:  # type: ignore[operator]
         number = "a whole number" if kind is Integral else "a number"
         limits = f"of {least} or more" if most == math.inf else f"from {least} to {most:,}"
@@ -58,19 +58,19 @@ class RunOptions:
                 f"--precision {brief(self.precision)} is not available. Use one of: {', '.join(PRECISIONS)}."
             )
         self._check_processes()
-        _require("wait", self.wait, Real, 0)
+        require("wait", self.wait, Real, 0)
         if self.batch is not None:
-            _require("batch", self.batch, Integral, 1, 4096)
+            require("batch", self.batch, Integral, 1, 4096)
         if self.context is not None:
-            _require("context", self.context, Integral, 1)
+            require("context", self.context, Integral, 1)
 
     def _check_processes(self) -> None:
         if (self.coordinator, self.process_id) == (None, None) and self.processes in (None, 1):
             return
         if self.coordinator is None or self.processes is None or self.process_id is None:
             raise InputError("--coordinator, --processes and --process-id belong together. Give all three.")
-        _require("processes", self.processes, Integral, 1, 4096)
-        _require("process-id", self.process_id, Integral, 0, self.processes - 1)
+        require("processes", self.processes, Integral, 1, 4096)
+        require("process-id", self.process_id, Integral, 0, self.processes - 1)
         address = re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:]+\]):([0-9]{1,5})", self.coordinator)
         if not (address and 0 < int(address[2]) < 65536):
             raise InputError(f"--coordinator is {brief(self.coordinator)}, but it must be process 0's HOST:PORT.")
@@ -93,17 +93,18 @@ class Generation:
     logprobs: bool = False
     no_speculation: bool = False
     entmax: bool = False  # gpt-neo's --entmax_sampling, which takes the place of the softmax
+    top_p_first: bool = False  # before the temperature, as in mesh-transformer-jax
 
     def __post_init__(self) -> None:
         if self.max_new_tokens is not None:
-            _require("max-new-tokens", self.max_new_tokens, Integral, 0)
+            require("max-new-tokens", self.max_new_tokens, Integral, 0)
         if self.seed is not None:
-            _require("seed", self.seed, Integral, 0)
-        _require("temperature", self.temperature, Real, 0)
-        _require("top-k", self.top_k, Integral, 0, _LARGEST_COUNT)
-        _require("top-p", self.top_p, Real, 0, 1)
-        _require("repetition-penalty", self.repetition_penalty, Real, 0.001, 1000)
-        _require("samples", self.samples, Integral, 1, _LARGEST_COUNT)
+            require("seed", self.seed, Integral, 0)
+        require("temperature", self.temperature, Real, 0)
+        require("top-k", self.top_k, Integral, 0, _LARGEST_COUNT)
+        require("top-p", self.top_p, Real, 0, 1)
+        require("repetition-penalty", self.repetition_penalty, Real, 0.001, 1000)
+        require("samples", self.samples, Integral, 1, _LARGEST_COUNT)
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         if not isinstance(stops, Sequence) or not all(isinstance(stop, str) and stop for stop in stops):
             raise InputError(f"--stop is {brief(self.stop)}, but each stop string must be text, and not empty.")

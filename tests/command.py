@@ -11,10 +11,11 @@ SHARED = ROOT.parent / "shared"
 LAUNCH = [sys.executable, "-m", "launcher"]
 # A command that imports JAX under this setting fails, which shows that an error came before any weight was read.
 WITHOUT_JAX = "import sys; sys.modules['jax'] = None; from launcher.cli.app import main; main()"
+_NOT_INHERITED = ("JAX_", "PYTHONDONTWRITEBYTECODE")  # without bytecode, every command would compile our source
 
 
 def environment(**settings):
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
     return {**inherited, "PYTHONPATH": str(ROOT), **{name: str(value) for name, value in settings.items()}}
 
 

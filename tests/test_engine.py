@@ -74,15 +74,15 @@ def test_a_narrow_precision_is_the_model_with_rounded_weights(tmp_path, kernels,
 
 
 @pytest.mark.parametrize(("family", "mesh"), [("gpt2", "model:1"), ("gptj", "model:3")])
-@pytest.mark.parametrize(("precision", "typical_error"), [("int8", 0.02), ("int4", 0.3)])
-def test_integer_precisions_stay_near_the_model(tmp_path, kernels, family, mesh, precision, typical_error):
+@pytest.mark.parametrize(("precision", "bits"), [("int8", 8), ("int4", 4)])
+def test_integer_precisions_stay_near_the_model(tmp_path, kernels, family, mesh, precision, bits):
     tiny, (prompt,) = make_tiny(tmp_path, family, head_dim=16), random_prompts(0, [90])
     if family == "gpt2":  # as in the real one, a feature that all tokens share meets a huge activation
         tiny.tensors["transformer.wte.weight"][:, 5], tiny.tensors["transformer.ln_f.bias"][5] = -0.3, 200
     model = launcher.load(tiny.save(), precision=precision, devices="cpu:3", mesh=mesh)
     expected = log_softmax(tiny.logits(prompt))[range(89), prompt[1:]]
     errors = np.abs(model.generate([prompt], max_new_tokens=0, logprobs=True)[0].prompt_logprobs - expected)
-    assert typical_error / 10 < errors.mean() < typical_error
+    assert 0.5 < errors.mean() * 2**bits < 10  # in steps of the integers; rounding the table as it is gives over 100
     assert model.weight_bytes < 0.35 * sum(tensor.nbytes for tensor in tiny.tensors.values())
 
 

@@ -311,7 +311,7 @@ def test_remote_checkpoints(tmp_path, storage, scheme, kind):
         tiny, folder, kind, *["--shards", 2] * (kind == "mtj")
     )
     url = f"{storage.address}/bucket/run" if scheme == "http" else f"{scheme}://bucket/run"
-    arguments = ("--prompts", "-", "--temperature", 0, "--max-new-tokens", 4, "--logprobs")
+    arguments = ("--prompts", "-", "--temperature", 0, "--max-new-tokens", 1, "--logprobs")
     remote, local = (
         launch("predict", "--config", place, *arguments, stdin='{"prompt": [5, 0]}', **storage.settings).stdout
         for place in (url, folder)

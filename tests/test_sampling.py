@@ -11,7 +11,9 @@ from tests.tiny import END, TOKENS, byte_tokenizer, make_tiny
 PROMPT = [7, 200, 7, 31]
 
 
-def expected_distribution(logits, temperature, top_k=0, top_p=1.0, repetition_penalty=1.0, entmax=False):
+def expected_distribution(
+    logits, temperature, top_k=0, top_p=1.0, repetition_penalty=1.0, entmax=False, top_p_first=False
+):
     if entmax:
         candidates = np.maximum(
             0.3 * logits - np.linspace(0.3 * logits.max() - 1, 0.3 * logits.max(), 9999)[:, None], 0
@@ -22,7 +24,8 @@ def expected_distribution(logits, temperature, top_k=0, top_p=1.0, repetition_pe
         scores[token] *= 1 / repetition_penalty if scores[token] > 0 else repetition_penalty
     order = np.argsort(-scores)[: top_k or None]
     kept = np.exp(log_softmax(scores[order] / temperature))
-    kept[np.cumsum(kept) - kept >= top_p] = 0
+    worth = np.exp(log_softmax(scores[order])) if top_p_first else kept
+    kept[np.cumsum(worth) - worth >= top_p] = 0
     probabilities = np.zeros(len(scores))
     probabilities[order] = kept / kept.sum()
     return probabilities
@@ -36,6 +39,7 @@ def expected_distribution(logits, temperature, top_k=0, top_p=1.0, repetition_pe
         {"temperature": 2.5, "top_k": 6},
         {"temperature": 1.5, "top_p": 0.6},
         {"temperature": 4.0, "top_p": 0.1},
+        {"temperature": 3.0, "top_p": 0.6, "top_p_first": True},
         {"temperature": 1.2, "top_k": 12, "top_p": 0.7, "repetition_penalty": 1.8},
     ],
 )

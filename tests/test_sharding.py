@@ -187,7 +187,7 @@ def test_a_peer_that_dies_or_freezes_ends_the_run(tiny, start, victim, fate):
 
 
 def test_a_process_reads_only_its_own_slices(tmp_path, monkeypatch):
-    preflight, fetched = Preflight(ModelOptions(str(make_tiny(tmp_path, "gptj", vocab=264).folder)), RunOptions()), []
+    preflight, fetched = Preflight(ModelOptions(str(make_tiny(tmp_path, "gptj", vocab=512).folder)), RunOptions()), []
 
     def watched(tensor):
         def fetch(box):

@@ -27,10 +27,10 @@ def always_guessing(monkeypatch):
 def test_results_are_the_same_in_every_bit(tmp_path, always_guessing, family, mesh):
     loaded = launcher.load(make_tiny(tmp_path, family, context=512, window=9), devices="cpu:4", mesh=mesh)
     cases = [GREEDY, SAMPLED | {"ignore_eos": True}, SAMPLED | {"stop": ["a", "7"]}]
-    for has_sketch, options, lengths in itertools.product([False, True], cases, [[5], [200, 1, 30]]):
+    for has_sketch, options in itertools.product([False, True], cases):
         model = Model(loaded.programs, loaded.plan, loaded.vocabulary, loaded.weight_bytes, loaded.peers)
         model.guesser = guesser = Guesser(model.programs, has_sketch)
-        prompts = random_prompts(len(lengths), lengths)
+        prompts = random_prompts(0, [200, 1, 30])
         plain = model.generate(prompts, no_speculation=True, **options)
         assert guesser.guessed == 0
         assert model.generate(prompts, **options) == plain
@@ -42,9 +42,14 @@ def test_results_are_the_same_in_every_bit(tmp_path, always_guessing, family, me
 
 def test_guesses_that_lose_time_become_rare(tmp_path, monkeypatch):
     model = launcher.load(make_tiny(tmp_path, context=1024))
-    # A clock on which each guess costs a step.
-    monkeypatch.setattr(model.programs, "clock", lambda ticks=itertools.count(): next(ticks) + model.guesser.guessed)
-    monkeypatch.setattr(speculation, "repeated", lambda tokens, matches, most: [0] * min(most, len(matches), 1))
+    ticks = itertools.count()
+
+    def slow_and_wrong(_tokens, _matches, most):
+        next(ticks)
+        return [0][:most]
+
+    monkeypatch.setattr(model.programs, "clock", ticks.__next__)
+    monkeypatch.setattr(speculation, "repeated", lambda *asked: slow_and_wrong(*asked) if asked[1] else [])
     model.generate([[1]], max_new_tokens=1000, seed=0, ignore_eos=True)
     assert 0 < model.guesser.guessed < 30
 

@@ -67,3 +67,9 @@ def _from_vocabulary(folder: Folder, vocabulary: AnyPath) -> Tokenizer:
 def _text(path: AnyPath) -> str:
     with io.TextIOWrapper(path.open("rb"), "utf-8-sig") as file:
         return file.read()
+
+
+def token_bytes(token: str) -> bytes:
+    """What an entry of a byte-level vocabulary stands for. Bytes that do not print are spelt from U+0100 on."""
+    unprintable = [*range(33), *range(127, 161), 173]
+    return token.translate(dict(enumerate(unprintable, 256))).encode("latin-1", "backslashreplace")

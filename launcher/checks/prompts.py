@@ -13,6 +13,10 @@ Prompt = str | Sequence[int]
 MOST_PROMPT_CHARACTERS = 4_000_000
 
 
+class PromptTooLong(InputError):
+    """For the context."""
+
+
 @dataclass(frozen=True)
 class Vocabulary:
     size: int
@@ -106,7 +110,7 @@ class PromptRules:
         if self.generation.truncate:
             return tokens[-(self.context - min(DEFAULT_NEW_TOKENS, self.context // 2) if wanted is None else room) :]
         fewer = f"ask for --max-new-tokens {self.context - len(tokens)}, " if len(tokens) < self.context else ""
-        raise InputError(
+        raise PromptTooLong(
             f"the prompt has {len(tokens):,} tokens, but the context of {self.context} has room for {room} beside "
             f"the new ones. Shorten it, {fewer}or add --truncate to keep its end."
         )

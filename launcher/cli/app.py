@@ -13,6 +13,7 @@ from launcher.cli.convert import convert
 from launcher.cli.doctor import doctor
 from launcher.cli.plan import plan
 from launcher.cli.predict import predict
+from launcher.cli.serve import serve
 from launcher.errors import LaunchError
 
 app = typer.Typer(
@@ -21,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (predict, doctor, plan, convert, bench):
+for command in (predict, doctor, plan, convert, serve, bench):
     app.command()(command)
 
 

@@ -40,6 +40,15 @@ class TokenScore(NamedTuple):
     their_logprobs: Sequence[float]
 
 
+class Piece(NamedTuple):
+    """A completion's next part that has become final."""
+
+    text: str
+    scores: list[TokenScore]  # with the end-of-text token's, though it has no text
+    offsets: list[int]  # of each token in the completion's text
+    finish_reason: FinishReason | None
+
+
 class Draft:
     """A completion in the making."""
 
@@ -59,6 +68,8 @@ class Draft:
         self.scores: list[TokenScore] = []
         self.finish_reason: FinishReason | None = None
         self._stream = TextStream(vocabulary.tokenizer, generation.stop) if vocabulary.tokenizer else None
+        self._end_score: list[TokenScore] = []
+        self._released_tokens = 0
         self._end_tokens = () if generation.ignore_eos else vocabulary.end_tokens
         # A seeded draw depends on the prompt and not on its place, so no batch, order or resume changes it.
         seed = chance if generation.seed is None else generation.seed
@@ -75,9 +86,12 @@ class Draft:
                 "the model's logits are not finite, so the run has stopped. The checkpoint probably holds NaN or "
                 "infinity, as a training run that diverged leaves: try an earlier step."
             )
+        if len(score.likeliest) > (kept := max(1, self.alternatives)):
+            score = TokenScore(score.token, score.logprob, score.likeliest[:kept], score.their_logprobs[:kept])
         if position < self.prompt_length:
             self.prompt_scores.append(score)
         elif score.token in self._end_tokens:
+            self._end_score.append(score)
             self.finish("stop")
         else:
             self.tokens.append(score.token)
@@ -95,6 +109,14 @@ class Draft:
     def release_text(self) -> str:
         """The text that has become final since the last call."""
         return self._stream.release() if self._stream else ""
+
+    def release_piece(self) -> Piece | None:
+        """As `release_text`, with its tokens. None if nothing is new."""
+        text, start = self.release_text(), self._released_tokens
+        self._released_tokens = self._stream.released_tokens if self._stream else len(self.scores)
+        scores = self.scores[start : self._released_tokens] + ([] if self._met_stop_string else self._end_score)
+        offsets = self._stream.offsets[start:][: len(scores)] if self._stream else [0] * len(scores)
+        return Piece(text, scores, offsets, self.finish_reason) if text or scores or self.finish_reason else None
 
     def completion(self) -> Completion:
         assert self.finish_reason is not None

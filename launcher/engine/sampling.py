@@ -24,7 +24,7 @@ class Stages(NamedTuple):
     penalty: bool
     draw: bool
     filters: bool
-    both_filters: bool
+    top_p_first: bool
     entmax: bool
     logprob: bool
     alternatives: bool
@@ -34,9 +34,17 @@ class Stages(NamedTuple):
         def needs(draft: Draft) -> tuple[bool, ...]:
             generation = draft.generation
             draw = generation.temperature > 0 and generation.max_new_tokens != 0
-            top_k, top_p = draw and generation.top_k > 0, draw and generation.top_p < 1
+            filters = draw and (generation.top_k > 0 or generation.top_p < 1)
             penalty, entmax = generation.repetition_penalty != 1, draw and generation.entmax
-            return penalty, draw, top_k or top_p, top_k and top_p, entmax, generation.logprobs, draft.alternatives > 0
+            return (
+                penalty,
+                draw,
+                filters,
+                filters and generation.top_p_first,
+                entmax,
+                generation.logprobs,
+                draft.alternatives > 1,
+            )
 
         return cls(*map(any, zip(*map(needs, drafts), strict=True)))
 
@@ -53,6 +61,7 @@ class RowSettings:
     key: Array | None = None  # uint32 [2]: it alone decides the row's random numbers
     top_k: Array | None = None
     top_p: Array | None = None
+    top_p_first: Array | None = None  # 1 or 0
     entmax: Array | None = None  # 1 or 0
 
     def after(self, tokens: Array, positions: Array) -> "RowSettings":
@@ -73,7 +82,7 @@ def choose_token(logits: Array, row: RowSettings, *, stages: Stages, vocab_size:
     """Ids from `real_size` on are never picked. Up to `vocab_size` they count in the softmax, as in the originals."""
     ids = jnp.arange(len(logits))
     real = jnp.where(ids < real_size, logits, -jnp.inf)
-    token = jnp.where(row.known < 0, _pick(real, row, stages, real_size), row.known)
+    token = jnp.where(row.known < 0, _pick(real, row, real_size), row.known)
     broken = jnp.where(jnp.isfinite(logits.sum()), 0, jnp.nan)
     if not stages.logprob:
         return Choice(token, broken, None, None)
@@ -94,7 +103,7 @@ def _largest(grid: Array) -> tuple[Array, Array]:
     return line * VOCAB_LINE + jnp.argmax(grid[line]), peaks[line]
 
 
-def _pick(scores: Array, row: RowSettings, stages: Stages, real_size: int) -> Array:
+def _pick(scores: Array, row: RowSettings, real_size: int) -> Array:
     if row.penalty is not None:
         seen = scores.at[row.history].get(mode="clip")
         scores = scores.at[row.history].set(jnp.where(seen > 0, seen / row.penalty, seen * row.penalty), mode="drop")
@@ -109,7 +118,8 @@ def _pick(scores: Array, row: RowSettings, stages: Stages, real_size: int) -> Ar
     if row.top_k is None or row.top_p is None:
         drawn = _draw(weights, row.key)
     else:
-        drawn = _filtered_draw(weights, row.key, row.top_k, row.top_p, stages.both_filters)
+        worth = weights if row.top_p_first is None else jnp.where(row.top_p_first > 0, jnp.exp(grid - peak), weights)
+        drawn = _filtered_draw(weights, worth, row.key, row.top_k, row.top_p)
     return jnp.where(row.temperature > 0, drawn, greedy)
 
 
@@ -122,28 +132,28 @@ def _draw(weights: Array, key: Array) -> Array:
     return line * VOCAB_LINE + jnp.argmax(weights[line] / noise[:VOCAB_LINE])
 
 
-def _filtered_draw(weights: Array, key: Array, top_k: Array, top_p: Array, both: bool) -> Array:
-    """Top-k and then top-p, as in transformers. Both keep ties, and top-p keeps the token that crosses it.
+def _filtered_draw(weights: Array, worth: Array, key: Array, top_k: Array, top_p: Array) -> Array:
+    """Top-k and then top-p, as in transformers. Both keep ties. Top-p sums `worth`, and keeps the token that crosses.
 
     A drawn token that the filters would drop rules out all that are no heavier, and we draw again from the rest.
     """
     most = jnp.where(top_k > 0, top_k, jnp.inf)
-    total = (jnp.where(weights >= _kth_heaviest(weights, most), weights, 0) if both else weights).sum()
+    total = jnp.where(weights >= _kth_heaviest(weights, most, (top_k > 0) & (top_p < 1)), worth, 0).sum()
     allowed = jnp.where(top_p < 1, top_p * total, jnp.inf)
 
     def draw_again(state: tuple[Array, ...]) -> tuple[Array, ...]:
         _, _, left, key = state
         token = _draw(left, key)
         heavier = jnp.where(left > left.ravel()[token], left, 0)
-        mass, count = heavier.sum(), jnp.sign(heavier).sum()
+        mass, count = jnp.where(heavier > 0, worth, 0).sum(), jnp.where(heavier > 0, 1.0, 0).sum()
         return (count > 0) & ((mass >= allowed) | (count >= most)), token, heavier, key.at[1].add(1)
 
     first: tuple[Array, ...] = jnp.bool(True), jnp.int32(0), weights, key
     return jax.lax.while_loop(lambda state: state[0], draw_again, first)[1]
 
 
-def _kth_heaviest(weights: Array, count: Array) -> Array:
-    """Weights lie in [0, 1], where floats order as their bits do, so it is found one bit at a time."""
+def _kth_heaviest(weights: Array, count: Array, is_needed: Array) -> Array:
+    """Or 0. Weights lie in [0, 1], where floats order as their bits do, so it is found one bit at a time."""
 
     def as_float(bits: Array) -> Array:
         return jax.lax.bitcast_convert_type(jnp.minimum(bits, _BITS_OF_ONE), jnp.float32)
@@ -152,7 +162,7 @@ def _kth_heaviest(weights: Array, count: Array) -> Array:
         higher = cut | (1 << (29 - index))
         return jnp.where(jnp.where(weights >= as_float(higher), 1.0, 0).sum() >= count, higher, cut)
 
-    return as_float(jax.lax.fori_loop(0, 30, try_bit, jnp.int32(0)))
+    return as_float(jax.lax.fori_loop(0, 30 * is_needed, try_bit, jnp.int32(0)))
 
 
 def _entmax(scores: Array) -> Array:

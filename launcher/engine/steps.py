@@ -139,6 +139,5 @@ class Stepper:
                 made["key"][own, 0] += np.array(run.wanted, np.uint32)
         if stages.filters:
             made["top_k"], made["top_p"] = setting("top_k"), setting("top_p")
-        if stages.entmax:
-            made["entmax"] = setting("entmax")
+        made |= {name: setting(name) for name in ("top_p_first", "entmax") if getattr(stages, name)}
         return RowSettings(**made)

@@ -1,5 +1,6 @@
 """Turns tokens into text as they come."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 
 from tokenizers import Tokenizer
@@ -13,7 +14,7 @@ class TextStream:
         self._tokenizer, self._stops = tokenizer, stops
         self._decoder = DecodeStream(skip_special_tokens=False)
         self._tokens: list[int] = []
-        self._lengths = [0]  # of the text after each count of tokens
+        self.offsets = [0]  # where each token starts in the text, and where the last ends
         self._released = 0
         self._closed = False
         self.text = ""
@@ -25,7 +26,7 @@ class TextStream:
 
     def close(self) -> None:
         if self.kept_tokens is None and self._tokens:
-            self._lengths.pop()
+            self.offsets.pop()
             self._extend(self._tokenizer.decode(self._tokens, skip_special_tokens=False)[len(self.text) :])
         self._closed = True
 
@@ -34,14 +35,21 @@ class TextStream:
         self._released = len(self.text) if self._closed else self._start_of_possible_stop()
         return self.text[start : self._released]
 
+    @property
+    def released_tokens(self) -> int:
+        """How many tokens the released text spells in full."""
+        if self._closed:
+            return len(self._tokens) if self.kept_tokens is None else self.kept_tokens
+        return bisect_left(self.offsets, self.offsets[bisect_right(self.offsets, self._released) - 1])
+
     def _extend(self, piece: str) -> None:
         known = len(self.text)
         self.text += piece
-        self._lengths.append(len(self.text))
+        self.offsets.append(len(self.text))
         found = (self.text.find(stop, max(0, known - len(stop) + 1)) for stop in self._stops)
         if starts := [start for start in found if start >= 0]:
             self.text = self.text[: min(starts)]
-            self.kept_tokens = next(count for count, length in enumerate(self._lengths) if length >= len(self.text))
+            self.kept_tokens = bisect_left(self.offsets, len(self.text))
 
     def _start_of_possible_stop(self) -> int:
         tails = range(self._released, len(self.text))

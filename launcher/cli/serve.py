@@ -1,0 +1,63 @@
+"""`launch serve`."""
+
+import os
+from functools import partial
+from typing import Annotated
+
+from typer import Option
+
+from launcher.cli import options as shared
+from launcher.cli.console import progress
+from launcher.errors import InputError
+from launcher.options import Generation, ModelOptions, RunOptions
+
+_server = partial(Option, rich_help_panel="Server")
+_PLANNED_SEQUENCES = 64
+
+
+def serve(
+    config: shared.Config,
+    checkpoint: shared.Checkpoint = None,
+    step: shared.Step = None,
+    revision: shared.Revision = None,
+    tokenizer: shared.Tokenizer = None,
+    host: Annotated[str, _server(metavar="ADDRESS", help="Any but loopback needs --api-key.")] = "127.0.0.1",
+    port: Annotated[int, _server(metavar="N", min=0, max=65535, help="0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, _server(metavar="KEY", envvar="LAUNCH_API_KEY", help="Clients must send it as a bearer token.")
+    ] = None,
+    allow_anyone: Annotated[bool, _server("--allow-anyone", help="Serve other machines with no key.")] = False,
+    max_queue: Annotated[int, _server(metavar="N", min=1, help="Completions that may wait; more get 429.")] = 256,
+    precision: shared.Precision = "auto",
+    devices: shared.Devices = "auto",
+    mesh: shared.Mesh = None,
+    batch: shared.Batch = None,
+    context: shared.Context = None,
+    wait: shared.Wait = 0,
+    verbose: shared.Verbose = False,
+) -> None:
+    """Serve OpenAI's completions API, and a page to write in."""
+    import asyncio
+
+    from launcher.checks.preflight import Preflight
+    from launcher.engine.startup import start_model
+    from launcher.mesh.shapes import Work
+    from launcher.server import access, app
+
+    preflight = Preflight(
+        ModelOptions(config, checkpoint, step, revision, tokenizer),
+        RunOptions(precision, devices, mesh, batch, context, wait, processes=1),
+    )
+    listener, who = access.listen(host, port, api_key, allow_anyone)
+    with listener:
+        preflight.check_devices()
+        if preflight.context < 3:
+            raise InputError(f"--context {preflight.context} has no room for a completion. Use 3 or more.")
+        work = Work(batch or _PLANNED_SEQUENCES, preflight.context, scoring=True)
+        model = start_model(preflight, work, progress=progress)
+        for temperature in (0, 1):  # so that the first client does not wait for the compiler
+            rules = model.prompt_rules(Generation(max_new_tokens=2, temperature=temperature, ignore_eos=True))
+            list(model.decode([model.draft([0], 0, rules)], work))
+        # Clients have no business with this machine's folders.
+        name = os.path.basename(os.path.abspath(path)) if os.path.exists(path := os.path.expanduser(config)) else config
+        asyncio.run(app.serve(model, name, work, listener, who, max_queue))

@@ -1,0 +1,25 @@
+"""What `/metrics` reports."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from launcher.engine.completion import Draft
+
+_SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.requests = Counter("launch_requests", "Requests answered.", ["route", "status"], registry=registry)
+        self.running = Gauge("launch_completions_running", "Completions in the batch.", registry=registry)
+        self.waiting = Gauge("launch_completions_waiting", "Completions in the queue.", registry=registry)
+        self.first_token_seconds = Histogram(
+            "launch_first_token_seconds", "From the queue to the first token.", buckets=_SECONDS, registry=registry
+        )
+        self._tokens = Counter("launch_tokens", "Tokens of completions that have ended.", ["kind"], registry=registry)
+
+    def count_tokens(self, draft: Draft) -> None:
+        self._tokens.labels("prompt").inc(draft.prompt_length)
+        self._tokens.labels("reused").inc(draft.reused)
+        self._tokens.labels("generated").inc(draft.new_tokens)

@@ -1,0 +1,135 @@
+"""Each URL's handler."""
+
+import asyncio
+import contextlib
+import json
+import time
+from collections.abc import AsyncIterator, Callable
+from importlib.resources import files
+from typing import TYPE_CHECKING, Any
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from launcher.devices.device import summarize
+from launcher.engine.completion import Piece
+from launcher.server.answers import Answer, Spelling
+from launcher.server.metrics import Metrics
+from launcher.server.orders import Order, completion_order, mtj_order
+from launcher.server.refusal import Refusal
+from launcher.server.worker import News, Worker
+
+if TYPE_CHECKING:
+    from launcher.engine.model import Model
+
+MOST_BODY_BYTES = 4 << 20
+_SECONDS_FOR_A_BODY = 30
+_PAGE = {
+    "/": ("index.html", "text/html"),
+    "/page.js": ("page.js", "text/javascript"),
+    "/page.css": ("page.css", "text/css"),
+}
+OPEN_PATHS = {*_PAGE, "/health"}  # they tell nothing about the model, so they need no key
+
+
+class Routes:
+    def __init__(self, model: "Model", name: str, worker: Worker, metrics: Metrics) -> None:
+        self._model, self._name, self._worker, self._metrics = model, name, worker, metrics
+        self._spelling, self._started = Spelling(model.vocabulary.tokenizer), int(time.time())
+
+    def table(self) -> list[web.RouteDef]:
+        return [
+            web.post("/v1/completions", self._completions),
+            web.post("/complete", self._complete),
+            web.get("/v1/models", self._models),
+            web.get("/v1/models/{name:.+}", self._one_model),
+            web.get("/health", self._health),
+            web.get("/metrics", self._report_metrics),
+            *(web.get(path, self._page) for path in _PAGE),
+        ]
+
+    async def _completions(self, request: web.Request) -> web.StreamResponse:
+        order = await self._order(request, completion_order)
+        drafts = await asyncio.to_thread(order.drafts, self._model)
+        answer = Answer(order, drafts, self._name, self._spelling)
+        with self._worker.running(drafts, order.stream) as news:
+            if order.stream:
+                return await _stream(request, order, answer, _pieces(news, len(drafts)))
+            pieces = sorted([each async for each in _pieces(news, len(drafts))], key=lambda each: each[0])
+        return web.json_response(text=await asyncio.to_thread(lambda: json.dumps(answer.of(pieces, with_usage=True))))
+
+    async def _complete(self, request: web.Request) -> web.Response:
+        order = await self._order(request, mtj_order)
+        with self._worker.running(order.drafts(self._model), streams=False) as news:
+            ((_, piece),) = [each async for each in _pieces(news, 1)]
+        return web.json_response({"completion": piece.text})
+
+    async def _order(self, request: web.Request, parse: Callable[[bytes, "Model"], Order]) -> Order:
+        self._worker.require_room(1)
+        too_large = f"the body is over the limit of {MOST_BODY_BYTES >> 20} MiB. Split the request."
+        if (request.content_length or 0) > MOST_BODY_BYTES:
+            raise Refusal(413, too_large)
+        try:
+            body = await asyncio.wait_for(request.read(), _SECONDS_FOR_A_BODY)
+        except web.HTTPRequestEntityTooLarge:
+            raise Refusal(413, too_large) from None
+        except TimeoutError:
+            raise Refusal(408, f"the body took over {_SECONDS_FOR_A_BODY} s to arrive. Send it again.") from None
+        except (web.RequestPayloadError, ConnectionError):
+            raise Refusal(400, "the body is cut off, or wrongly encoded. Send it again.") from None
+        return await asyncio.to_thread(parse, body, self._model)
+
+    def _description(self) -> dict[str, Any]:
+        plan = self._model.plan
+        openai = {"id": self._name, "object": "model", "created": self._started, "owned_by": "launch"}
+        return openai | {"context": plan.demand.context, "devices": summarize(plan.devices), "mesh": vars(plan.mesh)}
+
+    async def _models(self, _request: web.Request) -> web.Response:
+        return web.json_response({"object": "list", "data": [self._description()]})
+
+    async def _one_model(self, request: web.Request) -> web.Response:
+        if request.match_info["name"] != self._name:
+            raise Refusal(404, f"the only model here is {self._name!r}.", "model", "model_not_found")
+        return web.json_response(self._description())
+
+    async def _health(self, _request: web.Request) -> web.Response:
+        return web.json_response({"status": "ok"})
+
+    async def _report_metrics(self, _request: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(self._metrics.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def _page(self, request: web.Request) -> web.Response:
+        name, kind = _PAGE[request.path]
+        headers = {"Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"}
+        return web.Response(
+            text=(files("launcher.server") / "page" / name).read_text("utf-8"), content_type=kind, headers=headers
+        )
+
+
+async def _pieces(news: "asyncio.Queue[News]", unfinished: int) -> AsyncIterator[tuple[int, Piece]]:
+    while unfinished:
+        if isinstance(item := await news.get(), Refusal):
+            raise item
+        unfinished -= item[1].finish_reason is not None
+        yield item
+
+
+async def _stream(
+    request: web.Request, order: Order, answer: Answer, pieces: AsyncIterator[tuple[int, Piece]]
+) -> web.StreamResponse:
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
+
+    async def send(event: dict[str, Any]) -> None:
+        await response.write(f"data: {json.dumps(event)}\n\n".encode())
+
+    with contextlib.suppress(ConnectionError):  # the client has hung up
+        await response.prepare(request)
+        try:
+            async for piece in pieces:
+                await send(answer.of([piece], with_usage=False))
+            if order.streams_usage:
+                await send(answer.of([], with_usage=True))
+        except Refusal as failure:  # the status has gone out already
+            await send(failure.body())
+        await response.write_eof(b"data: [DONE]\n\n")
+    return response

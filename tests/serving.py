@@ -1,0 +1,58 @@
+"""Runs `launch serve` on a free loopback port."""
+
+import contextlib
+import json
+import re
+import subprocess
+import time
+from dataclasses import dataclass
+from http.client import HTTPConnection
+
+from tests.command import LAUNCH, environment
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen
+    port: int
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    def send(self, path, body=None, **headers):
+        """The connection, before its answer is read."""
+        connection = HTTPConnection("127.0.0.1", self.port, timeout=120)
+        content = json.dumps(body) if isinstance(body, dict) else body
+        connection.request("GET" if body is None else "POST", path, content, headers)
+        return connection
+
+    def call(self, path, body=None, **headers):
+        with contextlib.closing(self.send(path, body, **headers)) as connection:
+            response = connection.getresponse()
+            assert not any(name.lower().startswith("access-control") for name in response.headers)
+            is_json = "json" in response.headers["Content-Type"]
+            return response.status, json.load(response) if is_json else response.read().decode()
+
+    def metric(self, name):
+        return float(re.search(rf"^{re.escape(name)} (\S+)", self.call("/metrics")[1], re.MULTILINE)[1])
+
+    def wait_for(self, name, is_reached):
+        deadline = time.monotonic() + 60
+        while not is_reached(self.metric(name)):
+            assert time.monotonic() < deadline, name
+            time.sleep(0.005)
+
+
+@contextlib.contextmanager
+def serving(config, *options):
+    command = [*LAUNCH, "serve", "--config", config, "--port", "0", *map(str, options)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment()) as process:
+        try:
+            log = ""
+            while not (ready := re.search(r"listening on http://.*:(\d+)", log)):
+                log += (line := process.stderr.readline())
+                assert line, log
+            yield Server(process, int(ready[1]))
+        finally:
+            process.kill()
