@@ -1,21 +1,28 @@
-"""How far we are from transformers' recorded numbers, and what int8 costs on the first passages of a text file."""
+"""How far we are from transformers' recorded numbers, and what each integer type costs, beside llama.cpp's."""
 
 import json
 import math
 import sys
-from itertools import islice
 from pathlib import Path
+
+from engines import Job
+from entrants import HERE, SAME_SHAPE, Entrant, passages, tokenizer_of
 
 import launcher
 
 PASSAGES = 200
-RECORDED = json.loads((Path(__file__).parent.parent / "tests/reference/transformers.json").read_text("utf-8"))["cases"]
+RECORDED = json.loads((HERE.parent / "tests/reference/transformers.json").read_text("utf-8"))["cases"]
 
 
-def perplexity(name: str, precision: str, texts: list[str]) -> float:
-    scored = launcher.load(name, precision=precision).generate(texts, max_new_tokens=0, logprobs=True)
-    logprobs = [value for each in scored for value in each.prompt_logprobs]
-    return math.exp(-sum(logprobs) / len(logprobs))
+def our_logprobs(name: str, precision: str, texts: list[list[int]]) -> tuple[list[float], int]:
+    model = launcher.load(name, precision=precision)
+    return [score.logprob for score in model.score((text[:1], text[1:]) for text in texts)], model.weight_bytes
+
+
+def llama_logprobs(name: str, precision: str, texts: list[list[int]]) -> tuple[list[float], int]:
+    entrant = Entrant("llama_cpp_scoring", name, precision)
+    with entrant.running(path := entrant.converted()) as ask:
+        return ask(Job(texts, 0))["tokens"], Path(f"{path}.{precision}").stat().st_size
 
 
 def largest_difference(name: str) -> float:
@@ -28,16 +35,25 @@ def largest_difference(name: str) -> float:
     return max(abs(ours - theirs) for pair in pairs for ours, theirs in pair)
 
 
+def main(path: Path) -> None:
+    print("| Model | Weights | Size | Perplexity |\n" + "|---" * 4 + "|")
+    for name in RECORDED:
+        texts = [each.ids for each in tokenizer_of(name).encode_batch(passages(path)[:PASSAGES])]
+        ways = {f"`{precision}`": (our_logprobs, precision) for precision in ("auto", "int8", "int4")}
+        if name not in SAME_SHAPE:
+            ways |= {f"llama.cpp {kind}": (llama_logprobs, kind) for kind in ("Q4_0", "Q4_K_M")}
+        exact = None
+        for label, (score, precision) in ways.items():
+            logprobs, size = score(name, precision, texts)
+            perplexity = math.exp(-sum(logprobs) / sum(len(text) - 1 for text in texts))
+            exact = exact or perplexity
+            print(
+                f"| {name} | {label} | {size / 1e6:.0f} MB | {perplexity:.2f} ({perplexity / exact - 1:+.1%}) |",
+                flush=True,
+            )
+    for name in RECORDED:
+        print(f"{name}: largest difference from transformers {largest_difference(name):.1e}")
+
+
 if __name__ == "__main__":
-    with open(sys.argv[1], encoding="utf-8") as file:
-        passages = [json.loads(line)["text"] for line in islice(file, PASSAGES)]
-    print(
-        "| Model | Largest difference from transformers | Perplexity, `auto` | Perplexity, `int8` |\n"
-        + "|---" * 4
-        + "|"
-    )
-    for model in RECORDED:
-        exact, rounded = (perplexity(model, precision, passages) for precision in ("auto", "int8"))
-        print(
-            f"| {model} | {largest_difference(model):.1e} | {exact:.2f} | {rounded:.2f} ({rounded / exact - 1:+.1%}) |"
-        )
+    main(Path(sys.argv[1]))

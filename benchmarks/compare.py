@@ -70,6 +70,9 @@ def main() -> None:
                 bandwidths.append(limits.bandwidth())
                 for entrant in (entrant for entrant in field if takes_part(entrant, work)):
                     time.sleep(0.2)  # until the last engine's threads stop spinning
+                    if not round_number and entrant.engine == "transformers":  # slow, and soon warm
+                        asks[entrant](Job(prompts, 2, work == SAMPLED))
+                        continue
                     answer = asks[entrant](Job(prompts, work.new_tokens, work == SAMPLED))
                     assert [len(each) for each in answer["tokens"]] == [work.new_tokens] * work.prompts, entrant
                     ours = ours or answer["tokens"]

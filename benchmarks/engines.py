@@ -205,6 +205,25 @@ def llama_cpp(setup: Setup) -> Generate:
     return generate
 
 
+def llama_cpp_scoring(setup: Setup) -> Callable[[Job], list[float]]:
+    """Rounds a float32 file to the type that `precision` names, and gives each prompt's summed log-probability."""
+    import llama_cpp as llama
+    import numpy as np
+
+    rounded, options = f"{setup.model}.{setup.precision}", llama.llama_model_quantize_default_params()
+    options.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{setup.precision}")
+    llama.llama_model_quantize(setup.model.encode(), rounded.encode(), options)
+    loaded = llama.Llama(rounded, n_ctx=512, n_threads=setup.threads, n_threads_batch=setup.threads, logits_all=True)
+
+    def score(tokens: list[int]) -> float:
+        loaded.reset()
+        loaded.eval(tokens[:-1])
+        logprobs = llama.Llama.logits_to_logprobs(loaded.scores[: len(tokens) - 1])
+        return float(logprobs[np.arange(len(logprobs)), tokens[1:]].sum())
+
+    return lambda job: list(map(score, job.prompts))
+
+
 def peak_bytes() -> int:
     with open("/proc/self/status") as status:
         return next(1024 * int(line.split()[1]) for line in status if line.startswith("VmHWM"))

@@ -22,7 +22,12 @@ PEERS = HERE / ".peers"
 PEER_PYTHON = PEERS / "run/bin/python"
 SAME_SHAPE = {"gpt-neo-125m": "gpt2"}  # for engines that cannot run GPT-Neo
 QUIET = {**os.environ, "CI": "true", "HF_HUB_OFFLINE": "1"}  # CI turns OpenVINO's telemetry off
-LABELS = {"ctranslate2": "CTranslate2", "openvino": "OpenVINO GenAI", "llama_cpp": "llama.cpp"}
+LABELS = {
+    "ctranslate2": "CTranslate2",
+    "openvino": "OpenVINO GenAI",
+    "llama_cpp": "llama.cpp",
+    "openvino_refilling": "OpenVINO GenAI, refilling",
+}
 
 Ask = Callable[[Job], dict[str, Any]]
 
@@ -65,7 +70,7 @@ class Entrant:
         if self.engine == "ctranslate2":
             converter = PEERS / "run/bin/ct2-transformers-converter"
             return _once(f"{model}.ct2", converter, "--force", "--model", folder_of(model), "--output_dir")
-        if self.engine == "llama_cpp":
+        if self.engine.startswith("llama_cpp"):
             return gguf_of(model, "q8_0" if is_int8 else "float32")
         return folder_of(model) if self.engine == "transformers" else model
 

@@ -14,25 +14,15 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 from measured import launch
+from random_models import random_tensors
 
 sys.path.append(str(Path(__file__).resolve().parent.parent))
 
 from launcher.checkpoints.naming import huggingface_tensors
-from launcher.checkpoints.tensor import Tensor, sliceable
 from launcher.checkpoints.writers import mtj
 from launcher.checkpoints.writers.export import Export
 from launcher.config.files import bundled_configs, read_config
-from launcher.spec import ModelSpec
 from tests.originals import NEO_2_7B, mesh_tensorflow_variables, write_bundle, write_json
-
-
-def random_tensors(spec: ModelSpec, dtype: type) -> dict[str, Tensor]:
-    pool = np.random.default_rng(0).normal(0, 0.02, (1 << 24) + 1).astype(dtype)
-
-    def read(box: tuple[slice, ...]) -> np.ndarray:
-        return np.resize(pool, [part.stop - part.start for part in box])
-
-    return {name: sliceable(Path(), tensor.shape, dtype, read) for name, tensor in spec.tensors().items()}
 
 
 def write_gpt_j(folder: Path) -> None:

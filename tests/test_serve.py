@@ -15,7 +15,7 @@ from tests.reference.numpy_model import log_softmax
 from tests.serving import serving
 from tests.tiny import END, make_tiny, random_prompts
 
-pytestmark = pytest.mark.xdist_group("serve")
+pytestmark = [pytest.mark.xdist_group("serve"), pytest.mark.filterwarnings("ignore:deprecated")]  # says `openai`
 COMPLETIONS, RUNNING, WAITING = "/v1/completions", "launch_completions_running", "launch_completions_waiting"
 GENERATED = 'launch_tokens_total{kind="generated"}'
 LONG = {"prompt": "a", "max_tokens": 1000, "ignore_eos": True}

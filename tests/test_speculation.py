@@ -9,7 +9,6 @@ import launcher
 from launcher.engine import speculation
 from launcher.engine.model import Model
 from launcher.engine.speculation import Guesser, repeated
-from launcher.mesh.shapes import Work
 from tests.test_plan import planning
 from tests.tiny import make_tiny, random_prompts
 
@@ -63,6 +62,5 @@ def test_repeats_are_found_at_their_latest_and_longest():
 
 def test_the_sketch_is_left_out_when_memory_is_short():
     plan = planning("gpt-j-6b", "cpu").candidates[0].plan
-    shape = plan.fitted_shape(Work(1, 128))
-    roomy, tight = (replace(plan, budget=budget * 10**9).memory(shape, False) for budget in (64, 16))
-    assert (roomy.speculation, tight.speculation) == (pytest.approx(6.2e9, rel=0.02), 0)
+    roomy, tight = (replace(plan, budget=budget * 10**9).sketch_bytes for budget in (64, 20))
+    assert (roomy, tight) == (pytest.approx(6.2e9, rel=0.02), 0)

@@ -92,6 +92,7 @@ class Planning:
             "fits": not best.shortfall,
             "bytes_per_device": best.memory.total,
             "memory": vars(best.memory),
+            "speculation_bytes": plan.sketch_bytes,
             "host_bytes_while_loading": plan.demand.footprint.host_peak_while_loading(),
             "step_seconds": best.step.total,
         }

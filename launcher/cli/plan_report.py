@@ -13,13 +13,7 @@ from launcher.mesh.mesh_tensorflow import Layout
 from launcher.mesh.planner import Candidate
 
 _BAR_WIDTH, _MOST_BARS, _MOST_RIVALS = 30, 32, 3
-_PARTS = {
-    "weights": ("█", "blue"),
-    "cache": ("▓", "cyan"),
-    "activations": ("▒", "magenta"),
-    "runtime": ("░", "white"),
-    "speculation": ("▚", "green"),
-}
+_PARTS = {"weights": ("█", "blue"), "cache": ("▓", "cyan"), "activations": ("▒", "magenta"), "runtime": ("░", "white")}
 
 
 def print_plan(planning: Planning) -> None:
@@ -50,10 +44,10 @@ def print_plan(planning: Planning) -> None:
         row(f"  data {copy}" if shard == 0 else "", name, _bar(best, device.free_bytes), use)
     if plan.mesh.size > _MOST_BARS:
         row("", f"and {plan.mesh.size - _MOST_BARS} more that hold as much")
-    legend = [
-        Text.assemble(_PARTS[name], f" {name} {format_bytes(size)}") for name, size in vars(best.memory).items() if size
-    ]
+    legend = [Text.assemble(_PARTS[name], f" {name} {format_bytes(size)}") for name, size in vars(best.memory).items()]
     row("", Text("  ").join(legend))
+    if plan.sketch_bytes:
+        row("", f"speculation may take {format_bytes(plan.sketch_bytes)} more")
     if plan.platform != "cpu":
         row("", f"the host needs {format_bytes(footprint.host_peak_while_loading())} while loading")
     console.print()

@@ -34,12 +34,12 @@ def _each(name: str, items: Iterable[Any], encode: Callable[[Any], T]) -> list[T
 
 
 class Model:
-    """Made by `launcher.load`. Each call has a cache of its own, so calls may overlap."""
+    """Made by `launcher.load`. No two calls share a cache at one time, so they may overlap."""
 
     def __init__(self, programs: Programs, plan: Plan, vocabulary: Vocabulary, weight_bytes: int, peers: Peers) -> None:
         self.programs, self.plan, self.vocabulary, self.weight_bytes = programs, plan, vocabulary, weight_bytes
         self.peers = peers
-        self.guesser = Guesser(programs, plan.has_room_for_sketch)
+        self.guesser = Guesser(programs, plan.sketch_bytes > 0)
         self._idle: deque[Batcher] = deque(maxlen=1)  # the last call's, whose cache the next may continue
         self._chance = random.Random(peers.from_first(secrets.randbits(128)))  # every process draws alike
 

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from launcher.cache import fingerprint
+from launcher.checkpoints.tensor import Tensor
 from launcher.checks.fit import fitting_plan
 from launcher.checks.preflight import Preflight
+from launcher.checks.prompts import Vocabulary
 from launcher.devices.device import Device, summarize
 from launcher.engine.peers import Peers
 from launcher.engine.runtime import choose_kernels, start_devices
@@ -31,11 +33,15 @@ log = logging.getLogger(__name__)
 Progress = Callable[[str], AbstractContextManager[Callable[[float], None]]]
 
 
+def _silently(_stage: str) -> AbstractContextManager[Callable[[float], None]]:
+    return contextlib.nullcontext(lambda _: None)
+
+
 def start_model(
     preflight: Preflight,
     work: Work | None = None,
     identity: object = None,
-    progress: Progress = lambda _: contextlib.nullcontext(lambda _: None),
+    progress: Progress = _silently,
 ) -> "Model":
     """`identity` stands for the work itself, which the processes of one run must share."""
     peers = Peers.of(preflight.run)
@@ -47,6 +53,18 @@ def start_model(
         _announce(preflight, plan)
         devices = start_devices(plan.devices, plan.largest_need(work or Work(10**6, preflight.context, True)), peers)
 
+    return load_model(plan, devices, preflight.tensors, preflight.vocabulary, peers, progress)
+
+
+def load_model(
+    plan: Plan,
+    devices: list[Any],
+    tensors: Mapping[str, Tensor],
+    vocabulary: Vocabulary,
+    peers: Peers,
+    progress: Progress = _silently,
+) -> "Model":
+    """`devices` are JAX's own objects for the plan's."""
     from jax.sharding import Mesh
 
     from launcher.engine.loading import WeightLoader
@@ -55,18 +73,18 @@ def start_model(
     from launcher.engine.programs import Programs
     from launcher.model.transformer import Transformer
 
-    spec, precision, started = preflight.spec, preflight.run.precision, time.perf_counter()
+    spec, precision, started = plan.demand.footprint.spec, plan.demand.footprint.precision, time.perf_counter()
     mesh = Mesh(np.array(devices).reshape(plan.mesh.data, -1), (DATA, MODEL))
     with progress("loading") as report:
         kernels = choose_kernels(plan.platform)
-        loader = WeightLoader(spec, preflight.tensors, precision, Placement(mesh), kernels, peers)
-        programs = Programs(Transformer(spec, kernels), loader.load(report), mesh, preflight.vocabulary.real_size)
+        loader = WeightLoader(spec, tensors, precision, Placement(mesh), kernels, peers)
+        programs = Programs(Transformer(spec, kernels), loader.load(report), mesh, vocabulary.real_size)
     stored = ", ".join(f"{format_bytes(count)} as {name}" for name, count in loader.bytes_by_type.most_common())
     change = "unchanged" if precision == "auto" else "rounded"
     arithmetic = "" if precision.startswith("int") else "; float32 arithmetic"
     log.info("precision: %s (weights %s, %s%s)", precision, change, stored, arithmetic)
     log.info("loaded in %.1f s", time.perf_counter() - started)
-    return Model(programs, plan, preflight.vocabulary, loader.bytes_by_type.total(), peers)
+    return Model(programs, plan, vocabulary, loader.bytes_by_type.total(), peers)
 
 
 def _announce(preflight: Preflight, plan: Plan) -> None:

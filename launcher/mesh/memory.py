@@ -24,11 +24,10 @@ class Memory:
     cache: int
     activations: int
     runtime: int
-    speculation: int = 0
 
     @property
     def total(self) -> int:
-        return self.weights + self.cache + self.activations + self.runtime + self.speculation
+        return self.weights + self.cache + self.activations + self.runtime
 
 
 class Footprint:
@@ -36,7 +35,7 @@ class Footprint:
 
     def __init__(self, spec: ModelSpec, exact_bytes: Mapping[str, int], precision: str) -> None:
         """`exact_bytes` are known to hold each weight of a tensor exactly."""
-        self.spec, self.windows, self._exact_bytes, self._precision = (
+        self.spec, self.windows, self._exact_bytes, self.precision = (
             spec,
             Counter(spec.windows),
             exact_bytes,
@@ -66,7 +65,7 @@ class Footprint:
 
     def sketch(self, shards: int) -> int:
         """The int8 copy that guesses tokens, or 0 for a model that it could not speed up."""
-        if self._precision in ("int8", "int4") or self.weights(shards) < _WORTH_A_SKETCH:
+        if self.precision in ("int8", "int4") or self.weights(shards) < _WORTH_A_SKETCH:
             return 0
         return self._as_int8.weights(shards)
 

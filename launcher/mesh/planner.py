@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import groupby
 
 from launcher.devices.catalogue import Speed, speed_of
@@ -46,22 +47,27 @@ class Plan:
         return tuple(device for _, group in self.groups[: self.mesh.data] for device in group)
 
     def memory(self, shape: WorkShape, scoring: bool) -> Memory:
-        """Speculation gets its copy of the model only if that takes at most half of what is left."""
-        footprint = self.demand.footprint
-        needed = footprint.memory(shape, self.mesh.model, self.platform, scoring, self.runtime_bytes)
-        sketch = footprint.sketch(self.mesh.model) if self.platform == "cpu" else 0
-        return replace(needed, speculation=sketch) if 2 * sketch <= self.budget - needed.total else needed
+        return self.demand.footprint.memory(shape, self.mesh.model, self.platform, scoring, self.runtime_bytes)
 
-    @property
-    def has_room_for_sketch(self) -> bool:
-        return self.memory(self.fitted_shape(self.demand.work), self.demand.work.scoring).speculation > 0
+    @cached_property
+    def sketch_bytes(self) -> int:
+        """For speculation's copy of the model, which gets them only if they are at most half of what is left."""
+        work, wanted = self.demand.work, self.demand.footprint.sketch(self.mesh.model) if self.platform == "cpu" else 0
+        return (
+            wanted
+            if 2 * wanted <= self.budget - self.memory(self._shape_within(work, self.budget), work.scoring).total
+            else 0
+        )
 
     def fitted_shape(self, work: Work) -> WorkShape:
         """The step of the ladder for this work, with fewer slots if memory is short. Even one may not fit."""
+        return self._shape_within(work, self.budget - self.sketch_bytes)
+
+    def _shape_within(self, work: Work, budget: int) -> WorkShape:
         demand, copies = self.demand, self.mesh.data
         most = -(-demand.batch // copies) if demand.batch else _DEFAULT_SLOTS[self.platform]
         shape = WorkShape.for_work(-(-work.sequences // copies), most, work.longest, demand.context)
-        while shape.slots > 1 and not demand.whole_batch and self.memory(shape, work.scoring).total > self.budget:
+        while shape.slots > 1 and not demand.whole_batch and self.memory(shape, work.scoring).total > budget:
             shape = replace(shape, slots=shape.slots // 2)
         return shape
 

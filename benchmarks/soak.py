@@ -1,0 +1,83 @@
+"""Loads a server of its own on loopback with good, malformed and abandoned requests, and with bursts past its queue."""
+
+import argparse
+import asyncio
+import json
+import random
+import sys
+import time
+from collections import Counter
+from itertools import islice
+from pathlib import Path
+
+import aiohttp
+from entrants import HERE, token_stream
+
+import launcher
+
+sys.path.append(str(HERE.parent))
+
+from tests.serving import Server, serving
+
+CLIENTS, QUEUE, BURST, SECONDS_BETWEEN_BURSTS = 12, 32, 100, 30
+SETTINGS = [{"temperature": 0}, {"temperature": 0.9, "seed": 1}, {"temperature": 1, "top_p": 0.8, "seed": 2}]
+MALFORMED = [b"{", b"[]", b'{"prompt": [-1]}', b'{"n": 999}', b'{"best_of": 4}', b"\xff" * 100, b" " * (5 << 20)]
+
+
+class Soak:
+    def __init__(self, server: Server, cases: list[tuple[dict, str]], seconds: float) -> None:
+        self.server, self.cases, self.end = server, cases, time.monotonic() + seconds
+        self.url, self.outcomes, self.memory = f"{server.url}/v1/completions", Counter(), []
+
+    async def ask(self, session: aiohttp.ClientSession) -> None:
+        (body, expected), stream = random.choice(self.cases), random.random() < 0.5
+        async with session.post(self.url, json=body | {"stream": stream}) as response:
+            content = await response.text()
+        if response.status != 200:
+            self.outcomes[f"status {response.status}"] += 1
+            return
+        answers = [event.removeprefix("data: ") for event in content.split("\n\n")[:-2]] if stream else [content]
+        text = "".join(json.loads(answer)["choices"][0]["text"] for answer in answers)
+        self.outcomes["right" if text == expected else "WRONG"] += 1
+
+    async def client(self, session: aiohttp.ClientSession) -> None:
+        while time.monotonic() < self.end:
+            if (fate := random.random()) < 0.15:
+                async with session.post(self.url, data=random.choice(MALFORMED)) as response:
+                    self.outcomes[f"malformed, status {response.status}"] += 1
+                continue
+            try:
+                await asyncio.wait_for(self.ask(session), random.uniform(0, 0.5) if fate < 0.4 else 120)
+            except TimeoutError:
+                self.outcomes["hung up" if fate < 0.4 else "LOST"] += 1
+            await asyncio.sleep(0.05)
+
+    async def bursts(self, session: aiohttp.ClientSession) -> None:
+        while time.monotonic() < self.end:
+            await asyncio.gather(asyncio.sleep(SECONDS_BETWEEN_BURSTS), *(self.ask(session) for _ in range(BURST)))
+            self.memory.append(round(self.server.metric("process_resident_memory_bytes") / 1e6))
+
+    async def run(self) -> None:
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+            await asyncio.gather(self.bursts(session), *(self.client(session) for _ in range(CLIENTS)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--model", default="gpt-neo-125m")
+    parser.add_argument("--seconds", type=float, default=600)
+    arguments = parser.parse_args()
+    model, tokens, cases = launcher.load(arguments.model), token_stream(arguments.text, arguments.model), []
+    for settings in SETTINGS * 20:
+        prompt, count = list(islice(tokens, random.choice([3, 20, 60, 300]))), random.choice([1, 8, 30, 60])
+        (alone,) = model.generate([prompt], max_new_tokens=count, **settings)
+        cases.append(({"prompt": prompt, "max_tokens": count, **settings}, alone.text))
+    with serving(arguments.model, "--max-queue", QUEUE) as server:
+        asyncio.run((soak := Soak(server, cases, arguments.seconds)).run())
+        server.wait_for("launch_completions_running", lambda count: count == 0)
+    print(f"{dict(sorted(soak.outcomes.items()))}\nMB after each burst: {soak.memory}")
+
+
+if __name__ == "__main__":
+    main()
