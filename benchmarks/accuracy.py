@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from engines import Job
-from entrants import HERE, SAME_SHAPE, Entrant, passages, tokenizer_of
+from entrants import HERE, Entrant, passages, tokenizer_of
 
 import launcher
 
@@ -40,8 +40,7 @@ def main(path: Path) -> None:
     for name in RECORDED:
         texts = [each.ids for each in tokenizer_of(name).encode_batch(passages(path)[:PASSAGES])]
         ways = {f"`{precision}`": (our_logprobs, precision) for precision in ("auto", "int8", "int4")}
-        if name not in SAME_SHAPE:
-            ways |= {f"llama.cpp {kind}": (llama_logprobs, kind) for kind in ("Q4_0", "Q4_K_M")}
+        ways |= {f"llama.cpp {kind}": (llama_logprobs, kind) for kind in ("Q4_0", "Q4_K_M")}
         exact = None
         for label, (score, precision) in ways.items():
             logprobs, size = score(name, precision, texts)

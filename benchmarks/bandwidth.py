@@ -2,63 +2,50 @@
 
 import time
 from statistics import median
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 from limits import Limits
-from random_models import random_tensors
+from random_models import decode_bytes, loaded, random_tensors, shape_of
 
-from launcher.checks.prompts import Vocabulary
-from launcher.config.files import bundled_configs, read_config
 from launcher.devices.cpu import cpu_devices
-from launcher.engine.peers import Peers
-from launcher.engine.runtime import start_devices
-from launcher.engine.startup import load_model
-from launcher.mesh.memory import FLOAT32, Footprint
-from launcher.mesh.planner import Demand, rank_meshes
 from launcher.mesh.shapes import Work
 from launcher.options import Generation
 
-ROUNDS, TOKENS = 7, 4
+ROUNDS, TOKENS = 9, 4
 SHAPES = {"gpt-neo-1.3b": np.float32, "gpt-j-6b": ml_dtypes.bfloat16}  # the types that they were released in
 
 
-def measure(name: str, dtype: type, limits: Limits) -> None:
-    spec, peers = read_config(bundled_configs()[name]).spec, Peers()
-    tensors, work = random_tensors(spec, dtype), Work(1, spec.context)
-    footprint = Footprint(spec, dict.fromkeys(tensors, np.dtype(dtype).itemsize), "auto")
-    plan = rank_meshes(Demand(footprint, work, spec.context), cpu_devices())[0].plan
-    vocabulary = Vocabulary(spec.vocab_size, spec.vocab_size, (), None)
-    model = load_model(plan, start_devices(plan.devices, None, peers), tensors, vocabulary, peers)
+def measure(model: Any, work: Work, length: int, limits: Limits) -> str:
     rules = model.prompt_rules(Generation(max_new_tokens=64, temperature=0, no_speculation=True))
-    # Tables that are only looked up are not read.
-    unread = spec.width * (0 if spec.tied_head else spec.vocab_size) + spec.width * (
-        0 if spec.rotary_dims else spec.context
-    )
-    for length in (32, spec.context - 64):
-        draft, batcher = model.draft([length] * length, 0, rules), model.batcher(work)
-        batcher.admit(draft)
+    draft, batcher = model.draft([1] * length, 0, rules), model.batcher(work)
+    batcher.admit(draft)
+    batcher.step()
+    draft.cached = max(draft.cached, length - 1)  # skips minutes of reading: the cache's values change no timing
+    while draft.new_tokens < 2:
         batcher.step()
-        draft.cached = max(draft.cached, length - 1)  # skips minutes of reading: the cache's values change no timing
-        while draft.new_tokens < 2:
+    rates, bandwidths = [], []
+    for _ in range(ROUNDS):  # in turns, since a shared machine's bandwidth drifts
+        bandwidths.append(limits.bandwidth())
+        before, started = draft.new_tokens, time.perf_counter()
+        while draft.new_tokens < before + TOKENS:
             batcher.step()
-        in_view = sum(min(length, window or length) for window in spec.windows)
-        read = model.weight_bytes - unread * np.dtype(dtype).itemsize + 2 * FLOAT32 * spec.axis_size("heads") * in_view
-        rates, bandwidths = [], [limits.bandwidth()]
-        for _ in range(ROUNDS):
-            before, started = draft.new_tokens, time.perf_counter()
-            while draft.new_tokens < before + TOKENS:
-                batcher.step()
-            rates.append((draft.new_tokens - before) / (time.perf_counter() - started))
-            bandwidths.append(limits.bandwidth())
-        rate, bandwidth = median(rates), median(bandwidths)
-        cells = f"{read / 1e9:.1f} GB", f"{rate:.2f}", f"{bandwidth / 1e9:.1f} GB/s", f"{rate * read / bandwidth:.0%}"
-        print(f"| {name}, {np.dtype(dtype)} | {length} | {' | '.join(cells)} |", flush=True)
-        del batcher
+        rates.append((draft.new_tokens - before) / (time.perf_counter() - started))
+    rate, bandwidth, read = median(rates), median(bandwidths), decode_bytes(model, length)
+    return f"{length} | {read / 1e9:.1f} GB | {rate:.2f} | {bandwidth / 1e9:.1f} GB/s | {rate * read / bandwidth:.0%}"
+
+
+def main() -> None:
+    print("| Shape | Context | Read for a token | Tokens/s | Bandwidth | Share |\n" + "|---" * 6 + "|")
+    limits, (device,) = Limits(), cpu_devices()
+    for name, dtype in SHAPES.items():
+        spec = shape_of(name)
+        model = loaded(spec, random_tensors(spec, dtype), "auto", device, work := Work(1, spec.context))
+        for length in (32, spec.context - 64):
+            print(f"| {name}, {np.dtype(dtype)} | {measure(model, work, length, limits)} |", flush=True)
+        del model
 
 
 if __name__ == "__main__":
-    print("| Shape | Context | Read for a token | Tokens/s | Bandwidth | Share |\n" + "|---" * 6 + "|")
-    limits = Limits()
-    for name, dtype in SHAPES.items():
-        measure(name, dtype, limits)
+    main()

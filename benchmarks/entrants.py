@@ -12,7 +12,6 @@ from typing import Any
 
 from engines import Job
 
-from launcher.checkpoints.source import find_source
 from launcher.checks.preflight import Preflight
 from launcher.devices.cpu import usable_cores
 from launcher.options import ModelOptions, RunOptions
@@ -75,8 +74,12 @@ class Entrant:
         return folder_of(model) if self.engine == "transformers" else model
 
 
+def _preflight(model: str) -> Preflight:
+    return Preflight(ModelOptions(model), RunOptions(devices="cpu"))
+
+
 def folder_of(model: str) -> Path:
-    return next(iter(find_source(ModelOptions(model)).checkpoint.tensors.values())).file.parent
+    return next(iter(_preflight(model).tensors.values())).file.parent
 
 
 def gguf_of(model: str, dtype: str) -> Path:
@@ -98,7 +101,7 @@ def passages(path: Path) -> list[str]:
 
 
 def tokenizer_of(model: str) -> Any:
-    return Preflight(ModelOptions(model), RunOptions(devices="cpu")).vocabulary.require_tokenizer("the benchmark")
+    return _preflight(model).vocabulary.require_tokenizer("the benchmark")
 
 
 def token_stream(path: Path, model: str) -> Iterator[int]:

@@ -1,17 +1,72 @@
 """Models of the true shapes with random weights, which need no file."""
 
+import zlib
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from launcher.checkpoints.naming import huggingface_tensors
 from launcher.checkpoints.tensor import Tensor, sliceable
+from launcher.checks.fit import fitting_plan
+from launcher.checks.prompts import Vocabulary
+from launcher.config.files import bundled_configs, read_config
+from launcher.config.huggingface import huggingface_values
+from launcher.devices.device import Device
+from launcher.engine.peers import Peers
+from launcher.engine.runtime import start_devices
+from launcher.engine.startup import load_model
+from launcher.mesh.memory import FLOAT32, Footprint
+from launcher.mesh.planner import Demand
+from launcher.mesh.shapes import Work
 from launcher.spec import ModelSpec
 
 
+def shape_of(name: str, *, small: bool = False) -> ModelSpec:
+    spec = read_config(bundled_configs()[name]).spec
+    sizes = {"layers": 2, "heads": 2, "width": 128, "mlp_width": 256, "vocab_size": 500, "context": 32}
+    return replace(spec, **sizes, windows=spec.windows[:2]) if small else spec
+
+
 def random_tensors(spec: ModelSpec, dtype: type) -> dict[str, Tensor]:
-    pool = np.random.default_rng(0).normal(0, 0.02, (1 << 24) + 1).astype(dtype)
+    """Each row is a window onto one pool of values, so any part of a tensor reads alike every time, and at once."""
+    noise = np.random.default_rng(0).normal(0, 0.02, 1 << 22)
+    pools = noise.astype(dtype), (1 + noise).astype(dtype)
 
-    def read(box: tuple[slice, ...]) -> np.ndarray:
-        return np.resize(pool, [part.stop - part.start for part in box])
+    def tensor(name: str, shape: tuple[int, ...]) -> Tensor:
+        pool = pools[name.endswith("norm.weight")][zlib.crc32(name.encode()) % (1 << 20) :]
+        strides = (97 * pool.itemsize, pool.itemsize)[2 - len(shape) :]
+        return sliceable(Path(), shape, dtype, np.ndarray(shape, dtype, pool, 0, strides).__getitem__)
 
-    return {name: sliceable(Path(), tensor.shape, dtype, read) for name, tensor in spec.tensors().items()}
+    return {name: tensor(name, described.shape) for name, described in spec.tensors().items()}
+
+
+def loaded(spec: ModelSpec, tensors: Mapping[str, Tensor], precision: str, device: Device, work: Work) -> Any:
+    footprint = Footprint(spec, {name: tensor.dtype.itemsize for name, tensor in tensors.items()}, precision)
+    plan, peers = fitting_plan(Demand(footprint, work, spec.context), [device]).plan, Peers()
+    vocabulary = Vocabulary(spec.vocab_size, spec.vocab_size, (), None)
+    return load_model(plan, start_devices(plan.devices, plan.largest_need(work), peers), tensors, vocabulary, peers)
+
+
+def decode_bytes(model: Any, length: int) -> int:
+    """What one token must read: the layers, the head and the cache in view, but no table that is only looked up."""
+    import jax
+
+    weights, spec = model.programs.weights, model.programs.spec
+    in_view = sum(min(length, window or length) for window in spec.windows)
+    read = jax.tree.leaves([weights.layers, weights.head or weights.embedding])
+    return sum(array.nbytes for array in read) + 2 * FLOAT32 * spec.width * in_view
+
+
+def transformers_model(spec: ModelSpec, dtype: str, device: str, tensors: Mapping[str, Tensor] | None = None) -> Any:
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    with torch.device(device):
+        config = AutoConfig.for_model(**huggingface_values(spec, (), dtype))
+        model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).eval()
+    for name, tensor in huggingface_tensors(tensors or {}, spec, flax=False).items():
+        model.get_parameter(name).data.copy_(torch.from_numpy(tensor.read_in_rows().copy()))
+    return model

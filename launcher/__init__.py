@@ -29,6 +29,7 @@ def load(
     process_id: int | None = None,
 ) -> "Model":
     """Checks and loads a model. The options are those of `launch predict`."""
+    from launcher.checks.admission import check_devices
     from launcher.checks.preflight import Preflight
     from launcher.engine.startup import start_model
     from launcher.options import ModelOptions, RunOptions
@@ -38,5 +39,5 @@ def load(
         ModelOptions(os.fspath(config), weights, step, revision, tokens),
         RunOptions(precision, devices, mesh, batch, context, wait, coordinator, processes, process_id),
     )
-    preflight.check_devices()
+    check_devices(preflight)
     return start_model(preflight)

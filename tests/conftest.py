@@ -15,6 +15,8 @@ os.environ |= {
     "LAUNCH_CACHE_DIR": os.environ.setdefault("TEST_RUN_CACHE", f"{_SCRATCH.name}/cache"),  # xdist's workers share it
     "LAUNCH_SYSROOT": _SCRATCH.name,
 }
+if os.environ.get("TEST_ON_ACCELERATOR"):  # for the numeric tests, which then take the machine's own devices
+    del os.environ["JAX_PLATFORMS"], os.environ["LAUNCH_SYSROOT"]
 
 import jax  # noqa: E402, F401 - launcher.load leaves the settings of an imported JAX alone
 

@@ -119,3 +119,13 @@ def flax_tree(tiny):
             node = node.setdefault(module, {})
         node[leaf] = np.ascontiguousarray(array.T) if leaf == "kernel" else array
     return tree
+
+
+def damaged_versions(path, count):
+    """Rewrites the file `count` times, each with one byte changed, and some of them cut short."""
+    whole, random = path.read_bytes(), np.random.default_rng(0)
+    for _ in range(count):
+        damaged = bytearray(whole)
+        damaged[random.integers(len(whole))] = random.integers(256)
+        path.write_bytes(damaged[: random.integers(len(whole))] if random.random() < 0.1 else damaged)
+        yield

@@ -12,8 +12,10 @@ import launcher
 from launcher import InputError
 from launcher.checkpoints.containers import Checkpoint
 from launcher.checkpoints.folders import PlainFolder
+from launcher.checks.admission import plan_run
 from launcher.checks.preflight import Preflight
 from launcher.options import ModelOptions, RunOptions
+from tests.originals import damaged_versions
 from tests.tiny import END, MERGES, TOKENS, byte_tokenizer, make_tiny, vocabulary
 from tests.torch_files import save_torch
 
@@ -23,7 +25,7 @@ YAML = f"family: gpt2\nlayers: 2\nheads: 4\nwidth: 48\nvocab_size: {TOKENS}\ncon
 def opened(config, **options):
     options = {name: os.fspath(value) if name != "step" else value for name, value in options.items()}
     preflight = Preflight(ModelOptions(os.fspath(config), **options), RunOptions())
-    preflight.plan()
+    plan_run(preflight)
     return preflight
 
 
@@ -88,13 +90,9 @@ def test_a_pickle_runs_no_code(tmp_path, legacy):
 
 @pytest.mark.parametrize("legacy", [False, True])
 def test_a_damaged_pytorch_file_is_refused_or_stays_in_bounds(tmp_path, legacy):
-    path, random, refused = tmp_path / "pytorch_model.bin", np.random.default_rng(0), 0
+    path, refused = tmp_path / "pytorch_model.bin", 0
     save_torch({"a": np.ones((2, 3), "f"), "b": np.ones(4, "f")}, path, legacy)
-    whole = path.read_bytes()
-    for _ in range(2000):
-        damaged = bytearray(whole)
-        damaged[random.integers(len(whole))] = random.integers(256)
-        path.write_bytes(damaged[: random.integers(len(whole))] if random.random() < 0.1 else damaged)
+    for _ in damaged_versions(path, 2000):
         try:
             tensors = headers(path)
         except InputError:

@@ -7,6 +7,7 @@ import pynvml
 import pytest
 
 import launcher
+from launcher.checks.admission import plan_run
 from launcher.checks.doctor import examine
 from launcher.checks.gate import admit
 from launcher.checks.preflight import Preflight
@@ -220,9 +221,9 @@ def test_a_shared_gpu_gives_us_what_the_plan_needs(host, gpus, tiny):
         gpus(card)
         preflight = Preflight(ModelOptions(os.fspath(tiny)), RunOptions())
         with pytest.raises(BusyError, match=f"(?s)held by pid {other.pid}.*--devices cpu.*--wait"):
-            preflight.plan()
+            plan_run(preflight)
         card.users[other.pid] = 70 * GIB
-        plan = preflight.plan()
+        plan = plan_run(preflight)
         settings = runtime_settings(plan.devices, plan.largest_need(plan.demand.work))
     assert settings["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
     assert 0.5 < 80 * float(settings["XLA_CLIENT_MEM_FRACTION"]) < 1

@@ -20,7 +20,7 @@ from launcher import InputError
 from launcher.checkpoints.containers import Checkpoint
 from launcher.checkpoints.folders import PlainFolder
 from tests.command import SHARED, launch, records, refusal
-from tests.originals import NEO_2_7B, flax_tree, save_as_gpt_neo, write_bundle, write_json
+from tests.originals import NEO_2_7B, damaged_versions, flax_tree, save_as_gpt_neo, write_bundle, write_json
 from tests.test_checkpoints import check_predictions, headers, opened
 from tests.tiny import FAMILIES, make_tiny
 
@@ -195,12 +195,8 @@ def test_damaged_headers_are_refused_or_stay_in_bounds(tmp_path, kind):
     name = {"bundle": "model.index", "flax": "flax", "safetensors": "model.safetensors", "mtj": ""}[kind]
     if kind == "mtj":
         folder = PlainFolder(converted(tiny, tmp_path / "mtj", "mtj") / "step_0")
-    path, random, refused = folder.path / (name or "shard_0/0.npz"), np.random.default_rng(0), 0
-    whole = path.read_bytes()
-    for _ in range(600):
-        damaged = bytearray(whole)
-        damaged[random.integers(len(whole))] = random.integers(256)
-        path.write_bytes(damaged[: random.integers(len(whole))] if random.random() < 0.1 else damaged)
+    refused = 0
+    for _ in damaged_versions(folder.path / (name or "shard_0/0.npz"), 600):
         try:
             tensors = Checkpoint(folder, name, "files" if name else "mtj").tensors
             assert all(tensor.read().shape == tensor.shape for tensor in tensors.values())

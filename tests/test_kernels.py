@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 
+from launcher.devices.cpu import usable_cores
 from launcher.engine.quantising import quantised
 from launcher.model.arrays import Batch, LayerCache, Linear, Norm
 from launcher.model.kernels.cpu.calls import CpuKernels
@@ -15,7 +16,7 @@ from launcher.storage import STORAGES
 from tests.command import ROOT, launch
 from tests.tiny import DTYPES
 
-BOTH = (CpuKernels, PlainKernels)
+BOTH = (lambda: CpuKernels(usable_cores()), PlainKernels)
 
 
 def as_linear(kernels, matrix, bias):
@@ -45,7 +46,7 @@ def test_linear_and_look_up(dtype, inputs, outputs):
     np.testing.assert_array_equal(jax.jit(fast[0].look_up)(fast[1], np.arange(outputs)), matrix.T.astype(np.float32))
 
 
-@pytest.mark.parametrize("kind", BOTH)
+@pytest.mark.parametrize("kind", BOTH, ids=["numba", "jax"])
 @pytest.mark.parametrize(("storage", "dtype"), [("int8", "float32"), ("int8", "bfloat16"), ("int4", "float16")])
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (801, 70)])
 def test_integer_weights_are_within_half_a_step_and_multiply_as_they_read(kind, storage, dtype, inputs, outputs):
@@ -71,7 +72,7 @@ def test_integer_weights_are_within_half_a_step_and_multiply_as_they_read(kind, 
 
 
 def test_every_float16_widens_exactly():
-    kernels, values = CpuKernels(), np.arange(1 << 16, dtype=np.uint16).view(np.float16)[None]
+    kernels, values = BOTH[0](), np.arange(1 << 16, dtype=np.uint16).view(np.float16)[None]
     layer = as_linear(kernels, values, np.zeros(1 << 16, np.float32))
     with np.errstate(invalid="ignore"):
         np.testing.assert_array_equal(

@@ -55,9 +55,11 @@ def test_a_step_sums_each_branch_once_and_gathers_only_logits(tmp_path, kernels,
         assert ("launch_cpu" in texts[program]) == (kernels == "numba")
 
 
-@pytest.mark.parametrize(("data", "shards"), [(1, 8), (4, 8), (1, 32)])
+@pytest.mark.parametrize(
+    ("platform", "data", "shards"), [("tpu", 4, 8), ("tpu", 1, 32), ("cuda", 1, 1), ("cuda", 2, 4)]
+)
 @pytest.mark.parametrize("rows", [4, 256])
-def test_gpt_j_6b_lowers_for_the_tpu(data, shards, rows):
+def test_gpt_j_6b_lowers_for_accelerators(platform, data, shards, rows):
     spec, mesh, slots = (
         read_config(bundled_configs()["gpt-j-6b"]).spec,
         AbstractMesh((data, shards), ("data", "model")),
@@ -90,10 +92,14 @@ def test_gpt_j_6b_lowers_for_the_tpu(data, shards, rows):
         settings = RowSettings(batch.tokens, temperature=per_row, key=key, top_k=per_row, top_p=per_row)
         jitted = programs.jitted_roll(Stages(False, True, True, True, False, True, True))
         arguments += (settings, batch.runs)
-    module = jax.export.export(jitted, platforms=["tpu"])(*arguments)
-    assert (module.platforms, module.nr_devices) == (("tpu",), data * shards)
+    module = jax.export.export(jitted, platforms=[platform])(*arguments)
+    assert (module.platforms, module.nr_devices) == ((platform,), data * shards)
     assert module.out_avals[-1].shape[0] == data * slots
     assert "custom_call @launch_cpu" not in module.mlir_module()
+    # No matrix is widened, and no float32 product is left to TensorFloat.
+    assert not re.search(r"stablehlo\.convert.*<4096x\d{3,}xbf16>\) ->", module.mlir_module())
+    products = re.findall(r"stablehlo\.dot_general.*", module.mlir_module())
+    assert all("HIGHEST" in line or line.count("xbf16>") == 2 for line in products) and len(products) > 4
 
 
 @pytest.fixture

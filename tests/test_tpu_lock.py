@@ -10,7 +10,7 @@ import pytest
 
 from launcher.devices import tpu_lock
 from launcher.devices.processes import describe_process
-from tests.command import LAUNCH, environment, launch, refusal
+from tests.command import LAUNCH, environment, refusal
 from tests.hosts import HOLD, holding
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="TPUs come only with Linux")
@@ -147,17 +147,6 @@ def test_protected_regular_blocks_even_root(host):
     host.write("/proc/sys/fs/protected_regular", 2)
     assert lock_check(host)["state"] == "unwritable"
     assert lock_check(host, "--fix")["state"] == "free"
-
-
-def test_the_founding_report(host, tiny):
-    """A forgotten process holds the TPU: it is named before JAX starts, and the CPU is there for the asking."""
-    with holding(host.lock) as holder:
-        message = refusal("predict", "--config", tiny, "a", status=3, LAUNCH_SYSROOT=host.root)
-        assert message.startswith(f"error: the TPU is held by pid {holder.pid}")
-        assert "--devices cpu" in message
-        assert (
-            "tokens/s" in launch("predict", "--config", tiny, "a", "--devices", "cpu", LAUNCH_SYSROOT=host.root).stderr
-        )
 
 
 def test_waiting(host, tiny):

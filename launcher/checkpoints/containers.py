@@ -7,7 +7,7 @@ from typing import Literal
 
 from launcher.checkpoints.folders import Folder, PlainFolder
 from launcher.checkpoints.formats import flax, keras, mtj_shards, orbax, pytorch, safetensors, tf_bundle
-from launcher.checkpoints.formats.damage import damage_explained
+from launcher.checkpoints.formats.damage import damage_explained, require_few
 from launcher.checkpoints.remote import AnyPath
 from launcher.checkpoints.tensor import Tensor
 from launcher.config.files import read_mapping
@@ -54,6 +54,8 @@ class Checkpoint:
             for name, tensor in _read_file(file).items():
                 if (first := tensors.setdefault(name, tensor)) is not tensor:
                     raise InputError(f"{brief(name)} is in both {first.file} and {file}: they are of different saves.")
+            with damage_explained(self):
+                require_few(len(tensors))
         return tensors
 
     def _file_names(self) -> list[str]:

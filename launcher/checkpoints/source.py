@@ -37,16 +37,12 @@ class Source:
         return isinstance(self.checkpoint.folder, HubFolder)
 
 
-def find_config(options: ModelOptions) -> Config:
-    """Looks at weights only if they are needed to find the config."""
-    named = _locate_config(options)
-    if isinstance(named, HubFolder) or named.is_dir():
-        return _config_in([_as_folder(named)]) or find_source(options).config
-    return read_config(named)
+def config_at(named: Place) -> Config | None:
+    return _config_in([_as_folder(named)]) if isinstance(named, HubFolder) or named.is_dir() else read_config(named)
 
 
-def find_source(options: ModelOptions, *, local_only: bool = False) -> Source:
-    named = _locate_config(options)
+def find_source(options: ModelOptions, named: Place, *, local_only: bool = False) -> Source:
+    """`named` is what --config names."""
     config = None if isinstance(named, HubFolder) or named.is_dir() else read_config(named)
     if options.checkpoint is not None:
         if local_only and not os.path.exists(os.path.expanduser(options.checkpoint)) and _is_remote(options.checkpoint):
@@ -66,7 +62,7 @@ def find_source(options: ModelOptions, *, local_only: bool = False) -> Source:
         if config is None:
             raise
         saved = None
-    config = config or (saved if options.checkpoint is None else _config_in([_as_folder(named)]))
+    config = config or (saved if options.checkpoint is None else config_at(named))
     if config is None:
         raise InputError(
             f"{named} has no {' or '.join(_CONFIG_NAMES)}. Describe the model with --config, such as --config gpt2, "
@@ -121,7 +117,7 @@ def _folders_around(checkpoint: Checkpoint) -> tuple[Folder, ...]:
     return tuple(map(PlainFolder, paths))
 
 
-def _locate_config(options: ModelOptions) -> Place:
+def locate_config(options: ModelOptions) -> Place:
     text, bundled = options.config, bundled_configs()
     # A model saved in ./gpt2 wins over the bundled name, lest the base model stand in for it.
     if text.lower() in bundled and not (Path(text).is_dir() and has_weights(Path(text))):

@@ -17,7 +17,7 @@ from launcher.errors import InputError
 Box = tuple[slice, ...]  # a plain start and stop for every axis
 Piece = tuple[tuple[int, ...], np.ndarray]  # where in a box it starts, and its values
 
-_CHUNK_ITEMS = 1 << 24
+_CHUNK_ITEMS, _STRIP = 1 << 24, 64
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,17 @@ class Tensor:
 
     def read(self) -> np.ndarray:
         pieces = self.pieces()
-        if len(pieces) == 1:
-            return pieces[0][1]
+        return pieces[0][1] if len(pieces) == 1 else self._assembled(pieces)
+
+    def read_in_rows(self) -> np.ndarray:
+        pieces = self.pieces()
+        return pieces[0][1] if len(pieces) == 1 and pieces[0][1].flags.c_contiguous else self._assembled(pieces)
+
+    def _assembled(self, pieces: list[Piece]) -> np.ndarray:
         whole = np.empty(self.shape, self.dtype)
         for corner, values in pieces:
-            whole[tuple(slice(start, start + size) for start, size in zip(corner, values.shape, strict=True))] = values
+            box: Any = (*(slice(start, start + size) for start, size in zip(corner, values.shape, strict=True)), ...)
+            _copy(values.astype(self.dtype, copy=False), whole[box])
         return whole
 
     def __getitem__(self, index: slice | Box) -> "Tensor":
@@ -74,12 +80,22 @@ class Tensor:
         )
 
     def chunks(self) -> Iterator[np.ndarray]:
-        """Runs of the first axis, each of bounded size."""
+        """Runs of the first axis, each contiguous and of bounded size."""
         if not self.shape:
-            yield self.read()
+            yield self.read_in_rows()
             return
         rows = max(1, _CHUNK_ITEMS // max(1, math.prod(self.shape[1:])))
-        yield from (self[start : start + rows].read() for start in range(0, self.shape[0], rows))
+        yield from (self[start : start + rows].read_in_rows() for start in range(0, self.shape[0], rows))
+
+
+def _copy(source: np.ndarray, target: np.ndarray) -> None:
+    """NumPy transposes a large matrix with a cache miss for each value, and copies bfloat16 value by value."""
+    source, target = (array.view(f"u{source.itemsize}") for array in (source, target))
+    if source.ndim != 2 or source.strides[0] >= source.strides[1]:
+        target[...] = source
+        return
+    for start in range(0, source.shape[1], _STRIP):
+        target[:, start : start + _STRIP] = np.array(source[:, start : start + _STRIP].T, order="C").T
 
 
 def sliceable(file: AnyPath, shape: Sequence[int], dtype: Any, read: Callable[[Box], np.ndarray]) -> Tensor:

@@ -7,11 +7,12 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from launcher.checkpoints.folders import Folder
-from launcher.checkpoints.remote import AnyPath
+from launcher.checkpoints.remote import AnyPath, size_of
 from launcher.config.files import MOST_CONFIG_BYTES, read_mapping
 from launcher.errors import InputError, LaunchError, brief
 
 END_OF_TEXT = "<|endoftext|>"
+_MOST_FILE_BYTES = 128 << 20
 _MERGES_OF = {"vocab.json": "merges.txt", "encoder.json": "vocab.bpe"}
 
 
@@ -65,6 +66,8 @@ def _from_vocabulary(folder: Folder, vocabulary: AnyPath) -> Tokenizer:
 
 
 def _text(path: AnyPath) -> str:
+    if size_of(path) > _MOST_FILE_BYTES:
+        raise InputError(f"{path} is over the limit of {_MOST_FILE_BYTES >> 20} MiB. Is it the right file?")
     with io.TextIOWrapper(path.open("rb"), "utf-8-sig") as file:
         return file.read()
 

@@ -10,7 +10,7 @@ from launcher.devices.host import Host
 from launcher.errors import InputError, brief, suggest
 from launcher.options import ModelOptions, RunOptions
 
-_MODEL_NAMES = ("config", "checkpoint", "tokenizer", "fit")
+_MODEL_NAMES = ("config", "checkpoint", "tokenizer", "fit")  # those of MODEL_CHECKS, which would import NumPy
 CHECK_NAMES = (*MACHINE_CHECKS, "jax", *_MODEL_NAMES)
 
 

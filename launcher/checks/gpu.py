@@ -7,7 +7,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from launcher.checks.result import Result, pip
+from launcher.checks.result import ACCEPT_THE_CPU, IF_YOURS, Result, pip
 from launcher.checks.software import install_jax
 from launcher.devices.amd import VISIBILITY_SETTINGS
 from launcher.devices.cuda_visibility import Card
@@ -32,7 +32,6 @@ _CUDA_LIBRARIES = (
     "nvJitLink",
     "cupti",
 )
-_ACCEPT_THE_CPU = "# --devices cpu hides this notice"
 
 
 def check_gpu(host: Host) -> Result | None:
@@ -59,7 +58,7 @@ def check_gpu(host: Host) -> Result | None:
     if not nvidia.devices:
         card, least = nvidia.visible[0], WHEELS[-1].least_capability
         summary = f"JAX cannot use the {card.name}: its compute capability is {_dotted(card.capability)}"
-        return Result("warn", f"{summary}, under {_dotted(least)}", _ACCEPT_THE_CPU)
+        return Result("warn", f"{summary}, under {_dotted(least)}", ACCEPT_THE_CPU)
     if not nvidia.suitable_wheels:
         summary = f"the NVIDIA driver {nvidia.driver} is too old: JAX needs {WHEELS[-1].least_driver} or later"
         return Result("fail", summary, "# upgrade the driver, as your distribution describes")
@@ -122,7 +121,7 @@ def unavailable(cards: list[Card]) -> Result:
     users = [describe_process(pid) for card in cards for pid, _ in card.users]
     if not users:
         return Result("fail", describe_users(cards), "sudo nvidia-smi -c DEFAULT")
-    fix = f"{users[0].end_command}  # if it is yours to end; or add --wait SECONDS"
+    fix = users[0].end_command + IF_YOURS
     return Result("fail", f"the card admits one process at a time\n{describe_users(cards)}", fix, busy=True)
 
 

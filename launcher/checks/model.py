@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from launcher.checks.admission import fit_on
 from launcher.checks.preflight import Preflight
 from launcher.checks.result import Result
 from launcher.devices.host import Host
@@ -43,7 +44,7 @@ def check_tokenizer(preflight: Preflight, _host: Host) -> Result:
 
 def check_fit(preflight: Preflight, host: Host) -> Result:
     demand = preflight.demand(Work(1, preflight.context), fetch=False)
-    preflight.fit(host, host.devices, replace(demand, work=Work(1, 1)))
+    fit_on(host, host.devices, replace(demand, work=Work(1, 1)))
     best = rank_meshes(demand, host.devices)[0]
     need, budget = format_bytes(best.memory.total), format_bytes(best.plan.budget)
     summary = f"the full context takes {need} of {budget} a device, on the mesh {best.plan.mesh}"

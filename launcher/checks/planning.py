@@ -1,28 +1,20 @@
 """A plan for devices that need not be here, and what the config's own tool needs to run on them."""
 
 import logging
-import os
-import shlex
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
-from launcher.checkpoints.folders import PlainFolder
 from launcher.checks.fit import does_not_fit
 from launcher.checks.gate import admit
 from launcher.checks.mtf_verify import verify_layout
 from launcher.checks.preflight import Preflight
-from launcher.config.gpt_neo import GPT2_DATASETS, dataset_ids
 from launcher.config.mesh_transformer_jax import legal_shard_counts
-from launcher.config.rewrite import with_values
 from launcher.devices.catalogue import named_hardware
 from launcher.devices.device import Device
 from launcher.devices.host import Host
 from launcher.devices.request import DeviceRequest
-from launcher.drafts import check_destination, drafted
-from launcher.errors import DeviceError, InputError
-from launcher.mesh.memory import format_bytes
+from launcher.errors import InputError
 from launcher.mesh.mesh_tensorflow import Layout, derive_layout, device_name, objection
 from launcher.mesh.mesh_transformer_jax import Replicas, derive_replicas
 from launcher.mesh.planner import Candidate, rank_meshes
@@ -112,63 +104,6 @@ class Planning:
             raise InputError(f"--verify tests a gpt-neo layout, but {self.preflight.config.path} is not gpt-neo's.")
         return verify_layout(self.preflight.early_spec, self.batch, self.original)
 
-    def check_output(self, path: Path, overwrite: bool) -> None:
-        config = self.preflight.config
-        if config.dialect not in ("gpt-neo", "mesh-transformer-jax"):
-            raise InputError(f"{config.path} names no mesh, so there is nothing for --output to rewrite. Leave it out.")
-        check_destination(path, overwrite, [config.path])
-
-    def write(self, path: Path, overwrite: bool) -> tuple[str, str]:
-        """The config's text before and after."""
-        config, original = self.preflight.config, self.original
-        assert original is not None
-        if not original.fits:
-            raise DeviceError(
-                f"{config.dialect} itself needs {format_bytes(original.bytes_per_device)} on each device even at best, "
-                "which these do not have, so nothing was written. Use more devices, or `launch predict`."
-            )
-        changes = self._gpt_neo_changes(original) if isinstance(original, Layout) else self._mtj_changes(original)
-        with config.path.open("rb") as file:
-            content = file.read()
-        # The originals cannot read a byte-order mark.
-        before = content.decode("utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
-        after = with_values(before, changes)
-        with drafted(path, overwrite) as draft:
-            draft.write_bytes(after.encode())
-        log.info("wrote %s", path)
-        return before, after
-
-    def _gpt_neo_changes(self, layout: Layout) -> dict[str, object]:
-        config = self.preflight.config
-        changes: dict[str, object] = {"mesh_shape": layout.mesh_shape, "layout": layout.layout}
-        if self.batch != config.batch:
-            changes["predict_batch_size"] = self.batch
-        if (folder := self._local_weights()) and self.preflight.source.checkpoint.name.endswith(".index"):
-            changes["model_path"] = os.path.abspath(folder)
-            prefix = self.preflight.source.checkpoint.name.removesuffix(".index")
-            pointer = folder / "checkpoint"
-            accepted = tuple(f'model_checkpoint_path: "{name}"' for name in (prefix, folder.absolute() / prefix))
-            if not (pointer.is_file() and pointer.read_text(errors="replace").startswith(accepted)):
-                log.warning(
-                    "gpt-neo loads what %s names, and random weights if that is nothing. For this step: echo %s > %s",
-                    *(pointer, shlex.quote(accepted[0]), shlex.quote(str(pointer))),
-                )
-        else:
-            log.warning("model_path was not checked: gpt-neo predicts from random weights if it holds no checkpoint")
-        for unknown in (name for name in dataset_ids(config.fields) if name not in GPT2_DATASETS):
-            log.warning(
-                "gpt-neo stops unless you have configs/dataset_configs/%s.json. 'pile' is GPT-2's tokenizer", unknown
-            )
-        return changes
-
-    def _mtj_changes(self, replicas: Replicas) -> dict[str, object]:
-        changes: dict[str, object] = {"cores_per_replica": replicas.cores_per_replica, "tpu_size": replicas.tpu_size}
-        if self.batch != self.preflight.config.batch:
-            changes["per_replica_batch"] = self.batch
-        if advice := self.reshard_advice():
-            log.warning("%s", advice)
-        return changes
-
     def reshard_advice(self) -> str | None:
         if not isinstance(self.original, Replicas) or self.original.cores_per_replica == self.saved_shards:
             return None
@@ -176,7 +111,3 @@ class Planning:
             f"the checkpoint is cut into {self.saved_shards or 'another number of'} shards, so mesh-transformer-jax "
             f"needs it cut again: launch convert --to mtj --shards {self.original.cores_per_replica}"
         )
-
-    def _local_weights(self) -> Path | None:
-        folder = self.preflight.source.checkpoint.folder if self.preflight.has_source else None
-        return folder.path if isinstance(folder, PlainFolder) and isinstance(folder.path, Path) else None

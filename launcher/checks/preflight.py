@@ -1,40 +1,27 @@
-"""Everything that a run settles before JAX starts."""
+"""What a run learns from the model's files before JAX starts."""
 
-import contextlib
 import logging
-import time
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeVar
 
 from launcher.checkpoints.search import NoWeights
-from launcher.checkpoints.source import Source, find_config, find_source
+from launcher.checkpoints.source import Place, Source, config_at, find_source, locate_config
 from launcher.checkpoints.tensor import Tensor
 from launcher.checks.configs import agreed_spec
-from launcher.checks.fit import fitting_plan
-from launcher.checks.gate import admit
-from launcher.checks.gpu import describe_users
 from launcher.checks.prompts import PromptRules, Vocabulary
 from launcher.checks.tensors import match_tensors
 from launcher.checks.vocabulary import find_vocabulary
 from launcher.config.fields import Config
-from launcher.devices.device import Device
-from launcher.devices.host import Host
-from launcher.devices.request import DeviceRequest
-from launcher.errors import BusyError, DeviceError, InputError
+from launcher.errors import InputError
 from launcher.mesh.axes import MeshShape
 from launcher.mesh.memory import Footprint
-from launcher.mesh.planner import Demand, Plan
+from launcher.mesh.planner import Demand
 from launcher.mesh.shapes import Work
 from launcher.options import Generation, ModelOptions, RunOptions
 from launcher.spec import ModelSpec
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
-_SECONDS_BETWEEN_LOOKS = 0.5
 
 
 @dataclass(frozen=True)
@@ -46,8 +33,12 @@ class Preflight:
     weights_optional: bool = False  # a plan uses those on this machine, and otherwise the config alone
 
     @cached_property
+    def _named(self) -> Place:
+        return locate_config(self.model)
+
+    @cached_property
     def source(self) -> Source:
-        return find_source(self.model, local_only=self.weights_optional)
+        return find_source(self.model, self._named, local_only=self.weights_optional)
 
     @cached_property
     def has_source(self) -> bool:
@@ -61,7 +52,8 @@ class Preflight:
 
     @cached_property
     def config(self) -> Config:
-        return find_config(self.model)
+        """Looks at weights only if they are needed to find the config."""
+        return config_at(self._named) or self.source.config
 
     @cached_property
     def _matched(self) -> tuple[ModelSpec, dict[str, Tensor]]:
@@ -96,6 +88,14 @@ class Preflight:
     def vocabulary(self) -> Vocabulary:
         return find_vocabulary(self.source, self.early_spec.vocab_size)
 
+    @cached_property
+    def mesh(self) -> MeshShape | None:
+        return None if self.run.mesh is None else MeshShape.parse(self.run.mesh)
+
+    @property
+    def full_batch(self) -> Work:
+        return Work(self.run.batch or 1, self.context)
+
     def prompt_rules(self, generation: Generation) -> PromptRules:
         return PromptRules(self.vocabulary, self.context, generation)
 
@@ -116,59 +116,4 @@ class Preflight:
                 self.spec,
                 {name: min(tensor.dtype.itemsize, most_bytes) for name, tensor in self.tensors.items()},
             )
-        return Demand(Footprint(spec, stored, self.run.precision), work, self.context, self.run.batch, self._mesh())
-
-    def check_devices(self) -> None:
-        """Refuses broken devices before anything slow happens. Busy ones pass if we may wait for them."""
-        self._mesh()
-        with contextlib.suppress(*[BusyError] if self.run.wait else []):
-            admit(Host(), DeviceRequest.parse(self.run.devices))
-
-    def plan(self, work: Work | None = None) -> Plan:
-        """Work that is not yet known is planned as one batch of the full context, or failing that as it fits."""
-
-        def plan_on(host: Host, devices: tuple[Device, ...]) -> Plan:
-            known = work or Work(self.run.batch or 1, self.context)
-            if not self.source.checkpoint.is_downloaded():  # spares the download of a model that cannot fit
-                self.fit(host, devices, self.demand(replace(known, longest=1), fetch=False))
-            with contextlib.suppress(*[] if work else [DeviceError]):
-                return self.fit(host, devices, self.demand(known, fetch=True))
-            return self.fit(host, devices, self.demand(replace(known, longest=1), fetch=True))
-
-        return self.on_free_devices(plan_on)
-
-    def on_free_devices(self, use: Callable[[Host, tuple[Device, ...]], T]) -> T:
-        """Calls `use` with devices that have just passed their checks, waiting while either finds them busy."""
-        self.vocabulary  # noqa: B018 - a mistake in the files should not surface only after the wait
-        deadline, announced = time.monotonic() + self.run.wait, False
-        while True:
-            host = Host()
-            try:
-                admission = admit(host, DeviceRequest.parse(self.run.devices))
-                result = use(host, admission.devices)
-            except BusyError as error:
-                if (left := deadline - time.monotonic()) <= 0:
-                    raise
-                if not announced:
-                    log.warning("waiting up to %g s: %s", self.run.wait, str(error).partition("\n")[0])
-                    announced = True
-                time.sleep(min(left, _SECONDS_BETWEEN_LOOKS))
-                continue
-            for notice in admission.notices:
-                log.warning("%s", notice)
-            return result
-
-    @staticmethod
-    def fit(host: Host, devices: tuple[Device, ...], demand: Demand) -> Plan:
-        """Raises BusyError if only other processes' memory is in the way."""
-        try:
-            return fitting_plan(demand, devices).plan
-        except DeviceError as error:
-            cards = [host.nvidia.visible[device.index] for device in devices if device.backend == "cuda"]
-            if not any(card.users for card in cards):
-                raise
-            fitting_plan(demand, [replace(each, free_bytes=each.memory_bytes) for each in devices])
-            raise BusyError(f"{describe_users(cards)}\n{error}\n--wait SECONDS waits for the memory.") from None
-
-    def _mesh(self) -> MeshShape | None:
-        return None if self.run.mesh is None else MeshShape.parse(self.run.mesh)
+        return Demand(Footprint(spec, stored, self.run.precision), work, self.context, self.run.batch, self.mesh)

@@ -9,6 +9,8 @@ from typing import Any, Literal
 from launcher.errors import LaunchError
 
 Status = Literal["ok", "warn", "fail"]
+IF_YOURS = "  # if it is yours to end; or add --wait SECONDS"
+ACCEPT_THE_CPU = "# --devices cpu hides this notice"
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 from packaging.specifiers import SpecifierSet
 
 from launcher.cache import cache_folder, cache_root
-from launcher.checks.result import Result, pip
+from launcher.checks.result import ACCEPT_THE_CPU, Result, pip
 from launcher.devices.cpu import instruction_set, usable_cores
 from launcher.devices.host import Host
 from launcher.devices.packages import installed, requirement_of
@@ -57,9 +57,7 @@ def check_cpu(host: Host) -> Result:
 
 def check_apple(_host: Host) -> Result | None:
     if sys.platform == "darwin":
-        return Result(
-            "warn", "JAX cannot use a Mac's GPU, so models run on the CPU", "# --devices cpu hides this notice"
-        )
+        return Result("warn", "JAX cannot use a Mac's GPU, so models run on the CPU", ACCEPT_THE_CPU)
     return None
 
 

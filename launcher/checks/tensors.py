@@ -20,9 +20,8 @@ def match_tensors(source: Source, spec: ModelSpec) -> tuple[ModelSpec, dict[str,
         if spec.tied_head:
             found.setdefault("embedding.weight", found["head.weight"])
         spec = replace(spec, tied_head=False)
-    if (
-        "embedding.weight" in found and found["embedding.weight"][1].shape
-    ):  # fine-tunes add tokens and keep the old config
+    # Fine-tunes add tokens and keep the old config.
+    if "embedding.weight" in found and found["embedding.weight"][1].shape:
         spec = replace(spec, vocab_size=found["embedding.weight"][1].shape[-1] or spec.vocab_size)
 
     def mismatch(problem: str) -> InputError:

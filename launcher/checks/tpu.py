@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from packaging.version import Version
 
-from launcher.checks.result import Result, Status, pip
+from launcher.checks.result import IF_YOURS, Result, Status, pip
 from launcher.checks.software import install_jax
 from launcher.devices.device import summarize
 from launcher.devices.host import Host
@@ -17,7 +17,6 @@ from launcher.devices.sysroot import read, system_path
 from launcher.devices.tpu_lock import lock_path, runtime_takes_lock
 from launcher.mesh.memory import format_bytes
 
-_IF_YOURS = "  # if it is yours to end; or add --wait SECONDS"
 _HUGE_PAGES = "/sys/kernel/mm/transparent_hugepage/enabled"
 
 
@@ -65,7 +64,7 @@ def _judge_lock(host: Host, blocking: Status) -> Result:
         case "held":
             holder = describe_process(lock.pid or 0)
             summary = f"the TPU is held by {holder}\nDo not delete {path}: the chips are in use."
-            return Result(blocking, summary, holder.end_command + _IF_YOURS, busy=True)
+            return Result(blocking, summary, holder.end_command + IF_YOURS, busy=True)
         case "stale":
             summary = (
                 f"{path} is a leftover that nothing holds\nIt is harmless to you, but blocks the machine's other users."
@@ -86,7 +85,7 @@ def check_tpu_users(host: Host) -> Result | None:
     named_already = lock.pid if runtime_takes_lock() else None
     if others := [user for user in users.processes if user.pid != named_already]:
         summary = "\n".join(f"the TPU's chips are open in {user}" for user in others)
-        return Result("fail", summary, "; ".join(user.end_command for user in others) + _IF_YOURS, busy=True)
+        return Result("fail", summary, "; ".join(user.end_command for user in others) + IF_YOURS, busy=True)
     if named_already:
         return None
     if users.all_seen:

@@ -35,6 +35,7 @@ def bench(
     verbose: shared.Verbose = False,
 ) -> None:
     """Measure a model's speed on this machine."""
+    from launcher.checks.admission import check_devices
     from launcher.checks.preflight import Preflight
     from launcher.engine.startup import start_model
 
@@ -42,7 +43,7 @@ def bench(
         ModelOptions(config, checkpoint, step, revision, tokenizer),
         RunOptions(precision, devices, mesh, batch, context, processes=1),
     )
-    preflight.check_devices()
+    check_devices(preflight)
     if preflight.context < 2:
         raise InputError("--context 1 has no room for a prompt and a new token. Use 2 or more.")
     model = start_model(preflight, progress=progress)

@@ -6,6 +6,7 @@ import os
 import re
 from pathlib import Path
 
+from launcher.checks.admission import check_devices
 from launcher.checks.preflight import Preflight
 from launcher.cli.app import run_command
 from launcher.cli.console import log, printable, progress
@@ -61,7 +62,7 @@ def predict(arguments: argparse.Namespace) -> None:
         ),
         RunOptions(devices="tpu" if arguments.tpu else requested_devices(arguments.gpu_ids), processes=1),
     )
-    preflight.check_devices()
+    check_devices(preflight)
     fields, tokenizer = preflight.config.fields, preflight.vocabulary.require_tokenizer("the predictions file")
     # Unlike `launch predict`, the original keeps a file's last newline.
     text = read_prompt_file(arguments.prompt) if arguments.prompt else ""

@@ -44,13 +44,14 @@ def plan(
     """Choose a mesh, and rewrite a config for it."""
     from launcher.checks.planning import Planning
     from launcher.checks.preflight import Preflight
+    from launcher.checks.rewriting import check_output, write_config
     from launcher.cli.plan_report import print_difference, print_plan
 
     try:
         options = ModelOptions(config, checkpoint, step, revision, tokenizer)
         planning = Planning(Preflight(options, RunOptions(precision, devices, mesh, batch, context), True))
         if output is not None:
-            planning.check_output(output.expanduser(), overwrite)
+            check_output(planning, output.expanduser(), overwrite)
         facts = planning.facts()
         if result_format is Format.text:
             print_plan(planning)
@@ -60,7 +61,8 @@ def plan(
         if verify:
             log.info("%s", planning.verify())
         if output is not None:
-            print_difference(*planning.write(output.expanduser(), overwrite), to_stdout=result_format is Format.text)
+            texts = write_config(planning, output.expanduser(), overwrite)
+            print_difference(*texts, to_stdout=result_format is Format.text)
         if result_format is Format.shell:
             print(*_exports(facts), sep="\n")
     except LaunchError:

@@ -113,10 +113,8 @@ def _reason(candidates: list[Candidate]) -> str:
 
 def _rivals(candidates: list[Candidate]) -> list[Candidate]:
     """The runners-up, and the nearest miss."""
-    others = candidates[1:]
-    return [each for each in others if not each.shortfall][:_MOST_RIVALS] + [each for each in others if each.shortfall][
-        :1
-    ]
+    fitting, missing = ([each for each in candidates[1:] if bool(each.shortfall) == short] for short in (False, True))
+    return fitting[:_MOST_RIVALS] + missing[:1]
 
 
 def _verdict(candidate: Candidate) -> str:

@@ -7,10 +7,12 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
+from launcher.checks.admission import check_devices
 from launcher.checks.preflight import Preflight
 from launcher.cli.console import log, progress, report_error, reserve_standard_output
 from launcher.cli.output import Output, Written
@@ -36,10 +38,14 @@ class Prediction:
     output: Output
     as_json: bool
 
+    @cached_property
+    def _peers(self) -> Peers:
+        return Peers.of(self.preflight.run)
+
     def run(self, texts: Sequence[str], text_file: Path | None, lines_file: Path | None) -> None:
         if not self.as_json and (self.generation.logprobs or self.output.resume):
             raise InputError("--logprobs and --resume need --format jsonl. Leave --format text out.")
-        peers = Peers.of(self.preflight.run)
+        peers = self._peers
         if not peers.is_first and self.output != _NOWHERE:
             replace(self, output=_NOWHERE).run(texts, text_file, lines_file)
             return
@@ -47,7 +53,7 @@ class Prediction:
             reserve_standard_output()
         inputs = [path.expanduser() for path in (text_file, lines_file) if path]
         self.output.check([*inputs, Path(self.preflight.model.config)])
-        self.preflight.check_devices()
+        check_devices(self.preflight)
         if texts or inputs:
             self._run_given(read_prompts(texts, text_file, lines_file))
         elif sys.stdin and sys.stdin.isatty() and not (self.output.resume or peers.cluster):
@@ -61,7 +67,7 @@ class Prediction:
         written = self.output.find_written(jobs, self.generation)
         if written.results:
             log.info("resuming: %s has %d of the %d results", self.output.path, written.results, len(jobs))
-        if written.results == len(jobs) and not Peers.of(self.preflight.run).cluster:
+        if written.results == len(jobs) and not self._peers.cluster:
             return
         model = start_model(self.preflight, jobs.work, (jobs.digest, self.generation), progress)
         with self.output.opened(written) as file:

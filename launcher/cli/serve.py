@@ -39,6 +39,7 @@ def serve(
     """Serve OpenAI's completions API, and a page to write in."""
     import asyncio
 
+    from launcher.checks.admission import check_devices
     from launcher.checks.preflight import Preflight
     from launcher.engine.startup import start_model
     from launcher.mesh.shapes import Work
@@ -50,7 +51,7 @@ def serve(
     )
     listener, who = access.listen(host, port, api_key, allow_anyone)
     with listener:
-        preflight.check_devices()
+        check_devices(preflight)
         if preflight.context < 3:
             raise InputError(f"--context {preflight.context} has no room for a completion. Use 3 or more.")
         work = Work(batch or _PLANNED_SEQUENCES, preflight.context, scoring=True)

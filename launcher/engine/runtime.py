@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from launcher.checks.gate import ON_THE_CPU
+from launcher.devices.cpu import usable_cores
 from launcher.devices.device import Device, Platform
 from launcher.devices.sysroot import sysroot
 from launcher.engine.peers import Peers
@@ -96,7 +97,7 @@ def choose_kernels(platform: Platform) -> "Kernels":
     if _uses_cpu_kernels(platform):
         from launcher.model.kernels.cpu.calls import CpuKernels
 
-        return CpuKernels()
+        return CpuKernels(usable_cores())
     from launcher.model.kernels.plain import PlainKernels
 
     return PlainKernels()

@@ -13,6 +13,7 @@ import numpy as np
 
 from launcher.cache import fingerprint
 from launcher.checkpoints.tensor import Tensor
+from launcher.checks.admission import on_free_devices, plan_run
 from launcher.checks.fit import fitting_plan
 from launcher.checks.preflight import Preflight
 from launcher.checks.prompts import Vocabulary
@@ -49,7 +50,7 @@ def start_model(
         plan, devices = _plan_together(preflight, peers, work, identity)
         _announce(preflight, plan)
     else:
-        plan = preflight.plan(work)
+        plan = plan_run(preflight, work)
         _announce(preflight, plan)
         devices = start_devices(plan.devices, plan.largest_need(work or Work(10**6, preflight.context, True)), peers)
 
@@ -98,8 +99,8 @@ def _announce(preflight: Preflight, plan: Plan) -> None:
 
 def _plan_together(preflight: Preflight, peers: Peers, work: Work | None, identity: object) -> tuple[Plan, list[Any]]:
     """Each process tells the others its devices, and all reach the same plan."""
-    demand = preflight.demand(work or Work(preflight.run.batch or 1, preflight.context), fetch=True)
-    found = preflight.on_free_devices(lambda _, devices: devices)
+    demand = preflight.demand(work or preflight.full_batch, fetch=True)
+    found = on_free_devices(preflight, lambda _, devices: devices)
     started = start_devices(found, None, peers)
 
     import jax

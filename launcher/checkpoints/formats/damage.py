@@ -7,6 +7,8 @@ from collections.abc import Iterator
 
 from launcher.errors import InputError, LaunchError
 
+MOST_ENTRIES = 200_000  # in one file. A 4,096-layer model with its optimiser's state has fewer tensors.
+
 # What following a wrong offset, count or code can raise.
 _SYMPTOMS = (
     *(OSError, EOFError, OverflowError, ValueError, LookupError, TypeError, AttributeError, RuntimeError),
@@ -32,6 +34,10 @@ def damage_explained(file: object) -> Iterator[None]:
 def require(holds: object, otherwise: str) -> None:
     if not holds:
         raise ValueError(otherwise)
+
+
+def require_few(count: int) -> None:
+    require(count <= MOST_ENTRIES, f"it has over {MOST_ENTRIES:,} entries")
 
 
 def require_counts(*numbers: object) -> None:

@@ -1,12 +1,13 @@
 """Flax's msgpack: one nested map with no index. It is walked by seeking, since msgpack would load every array."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import IO, Any
 
 import numpy as np
 
-from launcher.checkpoints.formats.damage import require, require_counts
+from launcher.checkpoints.formats.damage import require, require_counts, require_few
 from launcher.checkpoints.remote import AnyPath, size_of
 from launcher.checkpoints.tensor import Tensor, joined, mapped_tensor, sliceable
 
@@ -30,7 +31,7 @@ def read_headers(file: AnyPath) -> dict[str, Tensor]:
 def read_leaves(file: AnyPath) -> dict[str, Any]:
     """By dotted path."""
     with file.open("rb") as opened:
-        return dict(_flattened("", _read_value(file, opened, size_of(file))))
+        return dict(_flattened("", _read_value(file, opened, size_of(file), itertools.count())))
 
 
 def parameters_of(leaves: dict[str, Any]) -> dict[str, Any]:
@@ -59,9 +60,10 @@ def _flattened(path: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield from _flattened(f"{path}.{key}" if path else str(key), child)
 
 
-def _read_value(file: AnyPath, opened: IO[bytes], size: int) -> Any:
+def _read_value(file: AnyPath, opened: IO[bytes], size: int, seen: Iterator[int]) -> Any:
     import msgpack
 
+    require_few(next(seen) // 2)  # an entry is a key and a value
     start, head = opened.tell(), opened.read(_LONGEST_PLAIN_VALUE)
     code, unpacker = head[0], msgpack.Unpacker(max_buffer_size=_LONGEST_PLAIN_VALUE)
     try:
@@ -92,5 +94,5 @@ def _read_value(file: AnyPath, opened: IO[bytes], size: int) -> Any:
         raise ValueError("a value is cut off") from error
     opened.seek(start + unpacker.tell())
     if code in _MAPS:
-        return {_read_value(file, opened, size): _read_value(file, opened, size) for _ in range(value)}
-    return {index: _read_value(file, opened, size) for index in range(value)} if code in _LISTS else value
+        return {_read_value(file, opened, size, seen): _read_value(file, opened, size, seen) for _ in range(value)}
+    return {index: _read_value(file, opened, size, seen) for index in range(value)} if code in _LISTS else value

@@ -1,9 +1,10 @@
 """Keras's HDF5 files, as transformers wrote them."""
 
+import itertools
 import re
 from typing import Any
 
-from launcher.checkpoints.formats.damage import require
+from launcher.checkpoints.formats.damage import require, require_few
 from launcher.checkpoints.remote import AnyPath, size_of
 from launcher.checkpoints.tensor import Box, Tensor, mapped_tensor, sliceable
 
@@ -18,9 +19,10 @@ def recognises(start: bytes) -> bool:
 def read_headers(file: AnyPath) -> dict[str, Tensor]:
     import h5py
 
-    tensors = {}
+    tensors, seen = {}, itertools.count()
 
     def visit(path: str, dataset: Any) -> None:
+        require_few(next(seen))
         if not isinstance(dataset, h5py.Dataset):
             return
         require(not (dataset.external or dataset.is_virtual), f"{path} lies in another file")

@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from launcher.checkpoints.formats.damage import damage_explained, require, require_counts
-from launcher.checkpoints.formats.zips import member_extent
+from launcher.checkpoints.formats.zips import member_extent, members_of
 from launcher.checkpoints.remote import AnyPath, size_of
 from launcher.checkpoints.tensor import Tensor, joined, mapped_tensor, sliceable
 from launcher.errors import InputError
@@ -89,7 +89,7 @@ def _parameters(shard: AnyPath) -> list[Tensor]:
     members = []
     for file in files:
         with damage_explained(file), file.open("rb") as opened:
-            listed = zipfile.ZipFile(opened).infolist()
+            listed = members_of(opened)
             members += [(file, member) for member in sorted(listed, key=lambda member: int(member.filename[4:-4]))]
     is_full = not next(_leaves(members[:1])).shape
     count = (len(members) - 3) // 3 if is_full else len(members) - 1

@@ -3,20 +3,20 @@
 import io
 import pickletools
 import struct
-import zipfile
 from dataclasses import dataclass
 from typing import IO, Any
 
 import ml_dtypes
 import numpy as np
 
-from launcher.checkpoints.formats.damage import require, require_counts
-from launcher.checkpoints.formats.zips import member_extent
+from launcher.checkpoints.formats.damage import require, require_counts, require_few
+from launcher.checkpoints.formats.zips import member_extent, members_of
 from launcher.checkpoints.remote import AnyPath, size_of
 from launcher.checkpoints.tensor import Tensor, mapped_tensor
 from launcher.errors import InputError, brief
 
 _MOST_PICKLE_BYTES = 16 << 20  # GPT-J-6B's is under 100 kB
+_OPCODES_A_TENSOR = 12  # at the least
 _NOT_A_STATE_DICT = "holds more than a model's tensors. Save the model's state_dict() alone."
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _STORAGES = {
@@ -54,7 +54,7 @@ class _View:
 
 
 _BUILDERS: dict[str, Any] = {
-    "collections OrderedDict": dict,
+    "collections OrderedDict": lambda pairs=(): {_text(key): value for key, value in pairs},
     "torch._utils _rebuild_tensor_v2": lambda *arguments: _View(*arguments[:4]),
     "torch._utils _rebuild_parameter": lambda view, *_: view,
 }
@@ -98,7 +98,7 @@ def _tensor(file: AnyPath, view: _View, start: int, length: int) -> Tensor:
 
 def _read_zip(file: AnyPath, opened: IO[bytes]) -> tuple[Any, dict[str, tuple[int, int]]]:
     """The state dict, and each storage's offset and length in the file."""
-    listed = zipfile.ZipFile(opened).infolist()
+    listed = members_of(opened)
     members = {member.filename.partition("/")[2]: member_extent(file, opened, member) for member in listed}
     if "data.pkl" not in members:
         raise _Refused("is an archive, not the weights themselves. Unpack it first.")
@@ -148,7 +148,8 @@ def _interpret(pickled: IO[bytes]) -> Any:
         taken, stack[start:] = stack[start:], []
         return taken
 
-    for opcode, argument, _ in pickletools.genops(pickled):
+    for count, (opcode, argument, _) in enumerate(pickletools.genops(pickled)):
+        require_few(count // _OPCODES_A_TENSOR)
         match opcode.name:
             case "PROTO" | "FRAME" | "STOP":
                 pass

@@ -65,7 +65,7 @@ class Export:
 
     def chunks(self, name: str, tensor: Tensor, dtype: np.dtype) -> Iterator[np.ndarray]:
         for chunk in tensor.chunks():
-            yield np.ascontiguousarray(rounded(chunk, dtype.name, name))
+            yield np.atleast_1d(rounded(chunk, dtype.name, name))
             self.on_written(chunk.size)
 
     def write_description(self, folder: Path, config: dict[str, Any]) -> None:

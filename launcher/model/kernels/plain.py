@@ -15,6 +15,8 @@ from launcher.storage import Storage
 
 # By default GPUs multiply float32 as TensorFloat-32, and TPUs as bfloat16.
 _FLOAT32 = jax.lax.Precision.HIGHEST
+# How many terms of each type hold a float32 (to 24 and to 22 bits), and that type's exponent and mantissa bits.
+_PARTS = {"bfloat16": (3, 8, 7), "float16": (2, 5, 10)}
 
 
 class PlainKernels:
@@ -62,7 +64,13 @@ class PlainKernels:
     def linear(
         self, x: Array, layer: Linear, live: Array, activation: Activation | None = None, residual: Array | None = None
     ) -> Array:
-        y = jnp.dot(x, _widened(layer.weight, layer.storage)[: x.shape[1]], precision=_FLOAT32)
+        if layer.storage.name == "bfloat16":
+            y = _product_in_parts(x, layer.weight)
+        elif layer.storage.name == "float16":  # whose range is narrow, so each row is scaled into it
+            scale = jnp.ldexp(jnp.float32(1), jnp.maximum(jnp.frexp(jnp.abs(x).max(1, keepdims=True))[1] - 15, -100))
+            y = _product_in_parts(x / scale, layer.weight) * scale
+        else:
+            y = jnp.dot(x, _widened(layer.weight, layer.storage)[: x.shape[1]], precision=_FLOAT32)
         y = ACTIVATIONS[activation](y + layer.bias)
         return y if residual is None else y + residual
 
@@ -98,6 +106,17 @@ class PlainKernels:
 
     def map_rows(self, function: Callable[..., Any], live: Array, *rows: Any) -> Any:
         return jax.vmap(function)(*rows)
+
+
+def _product_in_parts(x: Array, weight: Array) -> Array:
+    """Float32 accuracy from one 16-bit product: x is split into terms of the weights' type, which go in as more rows.
+    Widening the weights instead would write and read them again."""
+    (count, exponent_bits, mantissa_bits), parts = _PARTS[weight.dtype.name], []
+    for _ in range(count):
+        parts.append(jax.lax.reduce_precision(x, exponent_bits, mantissa_bits))  # XLA may drop a cast there and back
+        x = x - parts[-1]
+    products = jnp.dot(jnp.concatenate(parts).astype(weight.dtype), weight, preferred_element_type=jnp.float32)
+    return products.reshape(count, len(x), -1).sum(0)
 
 
 def _widened(weight: Any, storage: Storage) -> Array:

@@ -22,7 +22,7 @@ _FFI_TARGET = "launch_cpu"
 
 
 @functools.cache
-def _native_code() -> NativeCode:
+def _start_native_code() -> NativeCode:
     code = NativeCode()
     jax.ffi.register_ffi_target(_FFI_TARGET, jax.ffi.pycapsule(code.handler), platform="cpu")
     return code
@@ -45,8 +45,9 @@ def _look_up_integers(weight: Array, storage: Storage, panel: Array, place: Arra
 class CpuKernels:
     spare_rows = 8
 
-    def __init__(self) -> None:
-        self._code = _native_code()
+    def __init__(self, threads: int) -> None:
+        self._code = _start_native_code()
+        self._code.start_workers(threads)
         self._arena = Arena()
         self.identity = f"{self._code.threads} threads, {LANES} lanes"
         for kernel in ("pack", "normalize", "attend"):  # now, so that no compiling interrupts the first answer

@@ -16,7 +16,6 @@ import llvmlite
 from llvmlite import binding
 
 from launcher.cache import cache_folder, fingerprint, recall, remember, source_digest
-from launcher.devices.cpu import usable_cores
 from launcher.model.kernels.cpu import board, target
 from launcher.storage import STORAGES
 
@@ -52,8 +51,7 @@ class NativeCode:
         self._board = (_WORD * board.WORDS).from_address(self._engine.get_global_value_address(board.SYMBOL))
         self._run = ctypes.CFUNCTYPE(_WORD, _WORD, ctypes.c_void_p, _WORD)(self._address("run"))
         self.handler = ctypes.c_void_p(self._address("handle"))
-        self.threads = min(usable_cores(), board.MOST_THREADS)
-        self._start_workers()
+        self.threads = 0
 
     def kernel_index(self, name: str) -> int:
         """Loads a kernel on its first use."""
@@ -80,6 +78,13 @@ class NativeCode:
     def _address(self, name: str) -> int:
         address: int = self._engine.get_function_address(f"launch_{name}")
         return address
+
+    def start_workers(self, threads: int) -> None:
+        """The process's first call decides how many there are."""
+        with self._lock:
+            if not self.threads:
+                self.threads = min(threads, board.MOST_THREADS)
+                self._start_workers()
 
     def _start_workers(self) -> None:
         self._board[board.THREADS] = self.threads

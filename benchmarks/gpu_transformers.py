@@ -1,0 +1,24 @@
+"""The other side of gpu.py: transformers decoding one prompt in bfloat16, plain and compiled with a static cache."""
+
+import json
+import sys
+
+import torch
+from gpu_ours import WORKLOADS, seconds_of
+from random_models import shape_of, transformers_model
+
+name, rehearse = sys.argv[1], "--rehearse" in sys.argv
+spec = shape_of(name, small=rehearse)
+model, work = transformers_model(spec, "bfloat16", "cpu" if rehearse else "cuda"), WORKLOADS[0].within(spec.context)
+# On a card, a static cache makes `generate` compile its step, with CUDA graphs.
+for label, options in {"plain": {}, "compiled": {"cache_implementation": "static"}}.items():
+
+    def generate(options: dict[str, str] = options) -> None:
+        ids = torch.randint(spec.vocab_size, (1, work.prompt_tokens), device=model.device)
+        model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=work.new_tokens, **options).tolist()
+
+    generate()  # CUDA graphs are recorded on the second run
+    print(
+        json.dumps({"transformers": label, "model": name, "tokens/s": work.new_tokens / seconds_of(generate, 2)}),
+        flush=True,
+    )
