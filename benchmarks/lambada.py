@@ -36,8 +36,12 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--model", default="gpt-neo-125m")
     parser.add_argument("--compared", type=int, default=320, help="passages that the harness also scores")
+    parser.add_argument("--precision", default="auto", help="any other is scored by `Model.score` alone")
     arguments = parser.parse_args()
-    pairs, model = list(map(as_pair, passages(arguments.text))), launcher.load(arguments.model, devices="cpu")
+    pairs, model = (
+        list(map(as_pair, passages(arguments.text))),
+        launcher.load(arguments.model, devices="cpu", precision=arguments.precision),
+    )
     compared, folder = pairs[: arguments.compared], str(folder_of(arguments.model))
 
     def ours(pairs: list[tuple[str, str]]) -> tuple[float, list]:
@@ -46,6 +50,9 @@ def main() -> None:
         return model.programs.clock() - started, scores
 
     print("| Scored by | Passages | Perplexity | Accuracy | Passages/s |\n" + "|---" * 5 + "|")
+    report(f"`Model.score`, `{arguments.precision}`", *ours(pairs))
+    if arguments.precision != "auto":
+        return
     report("`Model.score`", *ours(compared))
     for size in (1, 16):
         own = {"pretrained": folder, "device": "cpu", "dtype": "float32", "batch_size": size}
@@ -54,7 +61,6 @@ def main() -> None:
         remote = {"model": folder, "base_url": f"{server.url}/v1/completions", "batch_size": 16}
         harness("local-completions", remote, pairs[-16:])  # compiles
         report("The harness on `launch serve`", *harness("local-completions", remote, compared))
-    report("`Model.score`", *ours(pairs))
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
 
 
-def follow(recipe, folder, **settings):
+def follow(recipe, folder):
     python = shlex.quote(sys.executable)
     script = blocks(ROOT / "docs/recipes.md", "sh")[recipe]
     script = re.sub(r"^launch ", f"{python} -m launcher ", script, flags=re.MULTILINE)
@@ -34,7 +34,7 @@ def follow(recipe, folder, **settings):
     result = subprocess.run(
         ["sh", "-ec", script],
         cwd=folder,
-        env=environment(**settings),
+        env=environment(),
         capture_output=True,
         encoding="utf-8",
         check=False,

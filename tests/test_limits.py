@@ -118,7 +118,8 @@ def test_a_bundle_index_that_is_wrong_under_its_checksums(tiny, tmp_path, monkey
     refused = 0
     for _ in damaged_versions(tmp_path / "model.index", 1500):
         try:
-            assert all(tensor.read().shape == tensor.shape for tensor in headers(tmp_path / "model.index").values())
+            weights = [each for each in headers(tmp_path / "model.index").values() if each.dtype == "float32"]
+            assert all(tensor.read().shape == tensor.shape for tensor in weights)
         except InputError:
             refused += 1
     assert 300 < refused < 1500

@@ -9,6 +9,7 @@ import pytest
 
 import launcher
 from tests.command import SHARED
+from tests.lambada import as_pair
 from tests.tiny import DTYPES, FAMILIES, make_tiny, random_prompts
 
 GREEDY = {"temperature": 0, "ignore_eos": True, "logprobs": True}
@@ -82,3 +83,12 @@ def test_real_models_give_transformers_numbers(name):
         )
     assert model.generate(cases[2]["prompt"], max_new_tokens=24, **GREEDY) == completions[2:3]
     assert model.weight_bytes == pytest.approx({"gpt-neo-125m": 250e6, "gpt2": 497e6}[name], rel=0.01)
+
+
+@pytest.mark.hub
+@pytest.mark.skipif(not SHARED.is_dir(), reason="../shared is not here")
+def test_a_slice_of_lambada_scores_as_in_the_harness():
+    recorded = json.loads((Path(__file__).parent / "reference/lambada.json").read_text())["scores"]
+    lines = (SHARED / "data/lambada_test.jsonl").read_text("utf-8").split("\n")[: len(recorded)]
+    scores = launcher.load("gpt-neo-125m").score(as_pair(json.loads(line)["text"]) for line in lines)
+    assert [[pytest.approx(score.logprob, abs=5e-4), score.greedy] for score in scores] == recorded

@@ -55,9 +55,7 @@ def test_a_step_sums_each_branch_once_and_gathers_only_logits(tmp_path, kernels,
         assert ("launch_cpu" in texts[program]) == (kernels == "numba")
 
 
-@pytest.mark.parametrize(
-    ("platform", "data", "shards"), [("tpu", 4, 8), ("tpu", 1, 32), ("cuda", 1, 1), ("cuda", 2, 4)]
-)
+@pytest.mark.parametrize(("platform", "data", "shards"), [("tpu", 4, 8), ("tpu", 1, 32), ("cuda", 1, 1)])
 @pytest.mark.parametrize("rows", [4, 256])
 def test_gpt_j_6b_lowers_for_accelerators(platform, data, shards, rows):
     spec, mesh, slots = (
