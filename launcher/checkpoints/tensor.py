@@ -17,7 +17,7 @@ from launcher.errors import InputError
 Box = tuple[slice, ...]  # a plain start and stop for every axis
 Piece = tuple[tuple[int, ...], np.ndarray]  # where in a box it starts, and its values
 
-_CHUNK_ITEMS, _STRIP = 1 << 24, 64
+_CHUNK_ITEMS, _STRIP = 1 << 24, 32
 
 
 @dataclass(frozen=True)
