@@ -39,7 +39,7 @@ def llama_server(program: Path, model: str) -> Iterator[Server]:
             while status != 200 and process.poll() is None:
                 time.sleep(0.2)
                 with contextlib.suppress(ConnectionError):
-                    status = server.call("/health")[0]
+                    status = server.send("/health").getresponse().status
             yield server
         finally:
             process.kill()
