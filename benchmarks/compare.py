@@ -80,8 +80,11 @@ def main() -> None:
                     seconds[entrant, work] += [answer["seconds"]] * bool(round_number)
             print(f"round {round_number} of {arguments.rounds}", file=sys.stderr)
 
-    # The mean time, since how much a guess gains differs from prompt to prompt.
-    rates = {key: key[1].counted_tokens / fmean(times) for key, times in seconds.items()}
+    # The median passes over the machine's stalls. But what guesses gain differs by prompt, so there every one counts.
+    rates = {
+        (entrant, work): work.counted_tokens / (fmean if entrant.speculates else median)(times)
+        for (entrant, work), times in seconds.items()
+    }
     print(f"{arguments.model}, {arguments.precision}, on {cpu_devices()[0].kind}, {usable_cores()} cores, ", end="")
     spread = f"{min(bandwidths) / 1e9:.0f} to {max(bandwidths) / 1e9:.0f}"
     print(f"{instruction_set()}: {median(bandwidths) / 1e9:.0f} GB/s ({spread}), {limits.flops() / 1e9:.0f} GFLOP/s\n")

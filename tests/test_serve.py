@@ -186,6 +186,11 @@ def test_no_value_of_any_parameter_causes_a_server_error(server):
         )
 
 
+def test_no_depth_of_nesting_causes_a_server_error(server):
+    bodies = (b'{"prompt": %s}' % (b"[" * depth + b"]" * depth) for depth in range(960, 1010))
+    assert {server.call(COMPLETIONS, body)[0] for body in bodies} == {400}
+
+
 def test_models_health_and_metrics(tiny, server, client):
     (listed,) = client.models.list()
     assert (listed.id, listed.mesh) == (tiny.folder.name, {"data": 1, "model": 1})

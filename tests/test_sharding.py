@@ -50,7 +50,7 @@ def test_a_step_sums_each_branch_once_and_gathers_only_logits(tmp_path, kernels,
             dict(zip(["all-reduce", "all-gather"], expected, strict=True))
         )
         assert all(
-            re.match(r"f32\[\d+,48\]" if kind == "all-reduce" else r"f32\[[18],512\]", shape) for shape, kind in found
+            re.match(r"f32\[\d+,48\]" if kind == "all-reduce" else r"f32\[(1|16),512\]", shape) for shape, kind in found
         )
         assert ("launch_cpu" in texts[program]) == (kernels == "numba")
 

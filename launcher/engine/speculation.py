@@ -23,7 +23,8 @@ from launcher.storage import INT8
 
 _MOST_SKETCHED = 5  # past this, more guesses go wrong than the step that they save is worth
 _WORTH_A_SKETCH = 48  # tokens still to come: making the sketch takes about as long as that many save
-_LONG_MATCH, _SHORT_MATCHES = 8, (4, 2)  # tokens. Only a long one is a better bet than the sketch.
+_MATCHES = (16, 8, 4, 2)  # tokens. The shortest is a worse bet than the sketch.
+_MOST_RUNS = 4  # more leave too few rows to spare
 _TIMED_STEPS, _STEPS_BETWEEN_TIMINGS = 3, 64
 _MOST_CREDIT, _MOST_DEBT, _SHORTEST_REST, _LONGEST_REST = 8, 3, 16, 1024  # in plain steps
 
@@ -61,7 +62,12 @@ class Guesser:
         programs = self._programs
         most = programs.kernels.spare_rows // len(runs) - 1
         # Guessing depends on timings, in which several processes would differ.
-        if most < 1 or programs.several_hosts or any(run.draft.generation.no_speculation for run in runs):
+        if (
+            len(runs) > _MOST_RUNS
+            or most < 1
+            or programs.several_hosts
+            or any(run.draft.generation.no_speculation for run in runs)
+        ):
             yield runs
             return
         self._steps += 1
@@ -82,13 +88,13 @@ class Guesser:
     def _guess(
         self, runs: list[Run], most: int, stepper: Stepper, sketch: Weights | None
     ) -> tuple[list[Run], Payoff | None]:
-        matches = (_LONG_MATCH, *(() if sketch else _SHORT_MATCHES)) if self._steps >= self._repeats.resumes_at else ()
+        matches = _MATCHES[: -1 if sketch else None] if self._steps >= self._repeats.resumes_at else ()
         guessed = [run.with_guesses(repeated(run.draft.tokens, matches, min(most, run.room))) for run in runs]
         bare = [run for run in guessed if run.room and not run.guesses]
         if not (sketch and bare):
             return guessed, self._repeats if any(run.guesses for run in guessed) else None
         # The sketch writes to the model's own cache, at places that the model then writes again.
-        rolled = stepper.roll(bare, min(most, _MOST_SKETCHED, *(run.room for run in bare)), sketch)
+        rolled = stepper.roll(bare, min(most // 2, _MOST_SKETCHED, *(run.room for run in bare)), sketch)
         sketched = {run.draft: [score.token for score in own] for run, own in zip(bare, rolled, strict=True)}
         return [
             run.with_guesses(sketched[run.draft]) if run.draft in sketched else run for run in guessed

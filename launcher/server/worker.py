@@ -86,7 +86,8 @@ class Worker:
         try:
             while self._refill(batcher):
                 batcher.step()
-                loop.call_soon_threadsafe(_deliver, self._collect())
+                if news := self._collect():
+                    loop.call_soon_threadsafe(_deliver, news)
         except LaunchError as error:
             log.error("%s", error)
             failed, self._running = self._running, []
