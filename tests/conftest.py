@@ -12,6 +12,7 @@ for _name in list(os.environ):
 os.environ |= {
     "JAX_PLATFORMS": "cpu",
     "JAX_NUM_CPU_DEVICES": "8",
+    "OPENBLAS_NUM_THREADS": "1",  # its idle threads spin in every process that imports NumPy
     "LAUNCH_CACHE_DIR": os.environ.setdefault("TEST_RUN_CACHE", f"{_SCRATCH.name}/cache"),  # xdist's workers share it
     "LAUNCH_SYSROOT": _SCRATCH.name,
 }

@@ -124,7 +124,7 @@ def test_every_other_command(named_files):
     assert len(commands) > 15
     for words in commands:
         # These wait for a client or another host, or are slow. Other tests run them.
-        if {"serve", "--coordinator", "--verify"} & set(words):
+        if {"serve", "bench", "--coordinator", "--verify"} & set(words):
             typer.main.get_command(app).commands[words[0]].make_context(words[0], words[1:])
         else:
             result = CliRunner().invoke(app, words + ["a"] * (words[0] == "predict"), catch_exceptions=False)

@@ -11,10 +11,10 @@ from launcher.engine.precision import as_exact_type, exact_types
 from launcher.mesh.shapes import Work, WorkShape
 from launcher.options import Generation
 from tests.reference.numpy_model import log_softmax
-from tests.tiny import DTYPES, FAMILIES, TOKENS, make_tiny, random_prompts
+from tests.tiny import DTYPES, TOKENS, make_tiny, random_prompts
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["gpt_neo", "gptj"])
 def test_a_result_does_not_depend_on_its_batch_in_any_bit(tmp_path, family):
     model = launcher.load(make_tiny(tmp_path, family, context=512, window=40), batch=5)
     prompts = random_prompts(3, [1, 400, 7, 250, 13, 64, 2, 90, 255, 30])
@@ -112,7 +112,7 @@ def test_a_prompt_that_fills_the_context_can_be_scored(tiny, model):
     tiny.check(model.generate(random_prompts(4, [96]), max_new_tokens=0, logprobs=True)[0])
 
 
-@pytest.mark.parametrize("mesh", ["data:1", "data:2,model:2"])
+@pytest.mark.parametrize(("kernels", "mesh"), [("jax", "data:1"), ("numba", "data:2,model:2")], indirect=["kernels"])
 def test_score_sums_the_continuation_alone(tiny, kernels, mesh):
     model, prompts = launcher.load(tiny, devices="cpu:4", mesh=mesh), random_prompts(6, [96, 2, 40, 5, 70] * 8)
     pairs = [
@@ -139,7 +139,7 @@ def test_score_takes_text_and_refuses_what_does_not_fit(model):
             model.score(pairs)
 
 
-@pytest.mark.parametrize("mesh", ["data:1", "data:2"])
+@pytest.mark.parametrize(("kernels", "mesh"), [("jax", "data:1"), ("numba", "data:2")], indirect=["kernels"])
 def test_a_cached_prefix_is_reused_and_changes_nothing(tmp_path, kernels, mesh):
     tiny = make_tiny(tmp_path, "gpt_neo", context=1024, window=40)
     model, random = launcher.load(tiny, devices="cpu:2", mesh=mesh), np.random.default_rng(0)

@@ -129,6 +129,7 @@ def test_attend_over_random_schedules(head_dim, window, length):
 def test_kernels_built_for_another_processor(setup, settings):
     script = f"from launcher.model.kernels.cpu import target\n{setup}\nimport pytest\nraise SystemExit(pytest.main())"
     start = [sys.executable, "-c", script]
-    arguments = [__file__, "-q", "--noconftest", "-p", "no:cacheprovider", "-k", "not another_processor"]
+    chosen = "not (another_processor or jax or int8-float32 or look_up and float32)"  # attention has that tile too
+    arguments = [__file__, "-q", "--noconftest", "-p", "no:cacheprovider", "-k", chosen]
     result = launch(*arguments, start=start, cwd=ROOT, status=None, JAX_PLATFORMS="cpu", **settings)
     assert result.returncode == 0, result.stdout

@@ -83,7 +83,7 @@ def test_input_past_a_limit_is_refused_in_little_time_and_memory(tiny, tmp_path,
     write(tmp_path / name)
     options = {"--config": tiny.folder, option: tmp_path / name}
     command = [*LAUNCH, "predict", "text", *(word for pair in options.items() for word in pair)]
-    settings = environment(OPENBLAS_NUM_THREADS=1)
+    settings = environment()
     result = subprocess.run(command, env=settings, preexec_fn=capped, capture_output=True, text=True, check=False)
     (tmp_path / name).unlink()
     assert (result.returncode, words in result.stderr) == (2, True), result.stderr

@@ -32,15 +32,17 @@ def test_other_activations(tmp_path, activation):
 
 
 @pytest.mark.parametrize(
-    ("family", "mesh"),
+    ("family", "mesh", "kernels"),
     [
-        ("gpt2", "data:2,model:3"),
-        ("gpt_neo", "model:8"),
-        ("gptj", "data:2,model:2"),
-        ("gpt_neo", "data:3"),
-        ("gptj", "model:4"),
-        ("gpt2", "model:2"),
+        ("gpt2", "data:2,model:3", "numba"),
+        ("gpt_neo", "model:8", "numba"),
+        ("gptj", "data:2,model:2", "numba"),
+        ("gpt_neo", "data:3", "numba"),
+        ("gpt_neo", "data:2,model:3", "jax"),
+        ("gptj", "model:4", "jax"),
+        ("gpt2", "model:2", "jax"),
     ],
+    indirect=["kernels"],
 )
 def test_any_mesh_gives_the_same_numbers(tmp_path, kernels, family, mesh):
     tiny = make_tiny(tmp_path, family, heads=5, head_dim=8)
@@ -49,8 +51,16 @@ def test_any_mesh_gives_the_same_numbers(tmp_path, kernels, family, mesh):
         tiny.check(completion)
 
 
-@pytest.mark.parametrize(("mesh", "count"), [("model:1", 16), ("data:2,model:3", 1)])
-@pytest.mark.parametrize("folder", sorted(SHARED.glob("checkpoints/*")), ids=lambda folder: folder.name)
+# On a mesh, one of each way in which a slice is read.
+SLICED = "gpt2-h5-2024 gpt2-torch-legacy gptj-mtj-slim neo-flax-msgpack neo-mtf-rotary-untied neo-mtf-rezero-macaron"
+ORIGINALS = [
+    pytest.param(folder, mesh, count, id=f"{folder.name}-{mesh}")
+    for folder in sorted(SHARED.glob("checkpoints/*"))
+    for mesh, count in [("model:1", 16), *[("data:2,model:3", 1)] * (folder.name in SLICED.split())]
+]
+
+
+@pytest.mark.parametrize(("folder", "mesh", "count"), ORIGINALS)
 def test_checkpoints_of_the_original_tools(folder, mesh, count):
     if folder.name == "gptj-mtj-t5-desync":
         with pytest.raises(launcher.InputError, match="t5"):

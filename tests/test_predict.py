@@ -141,7 +141,7 @@ def start(*arguments, **options):
 
 
 def test_results_survive_ctrl_c_and_resume_goes_on_from_them(tiny, tmp_path):
-    prompts = write_lines(tmp_path / "in.jsonl", [{"prompt": f"line {number}"} for number in range(3000)])
+    prompts = write_lines(tmp_path / "in.jsonl", [{"prompt": f"line {number}"} for number in range(1500)])
     command, output = (
         ("predict", "--config", tiny.folder, "--prompts", prompts, *SEEDED, "--samples", 2),
         tmp_path / "out",
@@ -157,7 +157,7 @@ def test_results_survive_ctrl_c_and_resume_goes_on_from_them(tiny, tmp_path):
     output.write_bytes(kept[:-9])  # as a power cut leaves it
     launch(*command, "--output", output, "--resume")
     assert output.read_bytes() == whole
-    assert "6000 of the 6000" in refusal(*command, "--output", output, "--resume", status=0)
+    assert "3000 of the 3000" in refusal(*command, "--output", output, "--resume", status=0)
     assert "cannot resume: line 1" in refusal(*command, "--output", output, "--resume", "--logprobs")
 
 

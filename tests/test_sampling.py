@@ -31,17 +31,23 @@ def expected_distribution(
     return probabilities
 
 
+EVERY_FILTER = {"temperature": 1.2, "top_k": 12, "top_p": 0.7, "repetition_penalty": 1.8}
+
+
 @pytest.mark.parametrize(
-    "options",
+    ("kernels", "options"),
     [
-        {"temperature": 1.0},
-        {"temperature": 1.0, "entmax": True},
-        {"temperature": 2.5, "top_k": 6},
-        {"temperature": 1.5, "top_p": 0.6},
-        {"temperature": 4.0, "top_p": 0.1},
-        {"temperature": 3.0, "top_p": 0.6, "top_p_first": True},
-        {"temperature": 1.2, "top_k": 12, "top_p": 0.7, "repetition_penalty": 1.8},
+        ("numba", {"temperature": 1.0}),
+        ("numba", {"temperature": 1.0, "entmax": True}),
+        ("numba", {"temperature": 2.5, "top_k": 6}),
+        ("numba", {"temperature": 1.5, "top_p": 0.6}),
+        ("numba", {"temperature": 4.0, "top_p": 0.1}),
+        ("numba", {"temperature": 3.0, "top_p": 0.6, "top_p_first": True}),
+        ("numba", EVERY_FILTER),
+        ("jax", EVERY_FILTER),
+        ("jax", {"temperature": 1.5, "top_p": 0.6}),
     ],
+    indirect=["kernels"],
 )
 def test_draws_follow_the_distribution(tiny, kernels, options):
     draws = 4000

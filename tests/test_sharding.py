@@ -94,8 +94,8 @@ def test_gpt_j_6b_lowers_for_accelerators(platform, data, shards, rows):
     assert (module.platforms, module.nr_devices) == ((platform,), data * shards)
     assert module.out_avals[-1].shape[0] == data * slots
     assert "custom_call @launch_cpu" not in module.mlir_module()
-    # No matrix is widened, and no float32 product is left to TensorFloat.
-    assert not re.search(r"stablehlo\.convert.*<4096x\d{3,}xbf16>\) ->", module.mlir_module())
+    # No matrix is widened (256 is the tokens looked up), and no float32 product is left to TensorFloat.
+    assert not re.search(r"stablehlo\.convert.*<4096x(?!256x)\d{3,}xbf16>\) ->", module.mlir_module())
     products = re.findall(r"stablehlo\.dot_general.*", module.mlir_module())
     assert all("HIGHEST" in line or line.count("xbf16>") == 2 for line in products) and len(products) > 4
 

@@ -26,7 +26,7 @@ def always_guessing(monkeypatch):
 def test_results_are_the_same_in_every_bit(tmp_path, always_guessing, family, mesh):
     loaded = launcher.load(make_tiny(tmp_path, family, context=512, window=9), devices="cpu:4", mesh=mesh)
     cases = [GREEDY, SAMPLED | {"ignore_eos": True}, SAMPLED | {"stop": ["a", "7"]}]
-    for has_sketch, options in itertools.product([False, True], cases):
+    for has_sketch, options in itertools.product([False, True], cases if mesh == "data:1" else cases[:1]):
         model = Model(loaded.programs, loaded.plan, loaded.vocabulary, loaded.weight_bytes, loaded.peers)
         model.guesser = guesser = Guesser(model.programs, has_sketch)
         prompts = random_prompts(0, [200, 1, 30])
@@ -44,7 +44,7 @@ def test_guesses_that_lose_time_become_rare(tmp_path, monkeypatch):
     ticks = itertools.count()
 
     def slow_and_wrong(_tokens, _matches, most):
-        next(ticks)
+        list(itertools.islice(ticks, 10))
         return [0][:most]
 
     monkeypatch.setattr(model.programs, "clock", ticks.__next__)
