@@ -21,6 +21,8 @@ from launcher.model.kernels.cpu.target import CPU_FEATURES, CPU_NAME
 
 def compile_or_recall(identity: object, jitted: Callable[[], Any], arguments: Any, mesh: Mesh) -> jax.stages.Compiled:
     """With our source, `identity` and the arguments' types must decide the program."""
+    # On jax 0.12, a loaded program's results have types that equal no other, which a loop would refuse to carry.
+    arguments = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), arguments)
     compiled: jax.stages.Compiled
     if mesh.is_multi_process:  # processes may compile together, and would wait for one that found it cached
         compiled = jitted().lower(*arguments).compile()
