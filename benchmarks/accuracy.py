@@ -40,7 +40,7 @@ def main(path: Path) -> None:
     for name in RECORDED:
         texts = [each.ids for each in tokenizer_of(name).encode_batch(passages(path)[:PASSAGES])]
         ways = {f"`{precision}`": (our_logprobs, precision) for precision in ("auto", "int8", "int4")}
-        ways |= {f"llama.cpp {kind}": (llama_logprobs, kind) for kind in ("Q4_0", "Q4_K_M")}
+        ways["llama.cpp Q4_0"] = llama_logprobs, "Q4_0"
         exact = None
         for label, (score, precision) in ways.items():
             logprobs, size = score(name, precision, texts)
