@@ -60,7 +60,7 @@ def reports(rehearse: bool) -> None:
 
 
 def numeric_tests(_rehearse: bool) -> None:
-    chosen = "jax and (one_full_pass or draws_follow or non_finite)"
+    chosen = "jax and (one_full_pass or 16_bit or stay_near or draws_follow or non_finite)"
     files = (f"tests/test_{name}.py" for name in ("numbers", "sampling", "engine"))
     result = run("-m", "pytest", "-q", "--tb=line", "-k", chosen, *files, TEST_ON_ACCELERATOR=1)
     say(tests=result.stdout.splitlines()[-8:], status=result.returncode)

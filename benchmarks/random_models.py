@@ -18,8 +18,8 @@ from launcher.devices.device import Device
 from launcher.engine.peers import Peers
 from launcher.engine.runtime import start_devices
 from launcher.engine.startup import load_model
-from launcher.mesh.memory import FLOAT32, Footprint
-from launcher.mesh.planner import Demand
+from launcher.mesh.memory import Footprint
+from launcher.mesh.planner import Demand, Plan
 from launcher.mesh.shapes import Work
 from launcher.spec import ModelSpec
 
@@ -43,9 +43,13 @@ def random_tensors(spec: ModelSpec, dtype: type) -> dict[str, Tensor]:
     return {name: tensor(name, described.shape) for name, described in spec.tensors().items()}
 
 
-def loaded(spec: ModelSpec, tensors: Mapping[str, Tensor], precision: str, device: Device, work: Work) -> Any:
+def plan_for(spec: ModelSpec, tensors: Mapping[str, Tensor], precision: str, device: Device, work: Work) -> Plan:
     footprint = Footprint(spec, {name: tensor.dtype.itemsize for name, tensor in tensors.items()}, precision)
-    plan, peers = fitting_plan(Demand(footprint, work, spec.context), [device]).plan, Peers()
+    return fitting_plan(Demand(footprint, work, spec.context), [device]).plan
+
+
+def loaded(spec: ModelSpec, tensors: Mapping[str, Tensor], precision: str, device: Device, work: Work) -> Any:
+    plan, peers = plan_for(spec, tensors, precision, device, work), Peers()
     vocabulary = Vocabulary(spec.vocab_size, spec.vocab_size, (), None)
     return load_model(plan, start_devices(plan.devices, plan.largest_need(work), peers), tensors, vocabulary, peers)
 
@@ -57,7 +61,8 @@ def decode_bytes(model: Any, length: int) -> int:
     weights, spec = model.programs.weights, model.programs.spec
     in_view = sum(min(length, window or length) for window in spec.windows)
     read = jax.tree.leaves([weights.layers, weights.head or weights.embedding])
-    return sum(array.nbytes for array in read) + 2 * FLOAT32 * spec.width * in_view
+    item_bytes = np.dtype(model.programs.kernels.cache_type).itemsize
+    return sum(array.nbytes for array in read) + 2 * item_bytes * spec.width * in_view
 
 
 def transformers_model(spec: ModelSpec, dtype: str, device: str, tensors: Mapping[str, Tensor] | None = None) -> Any:

@@ -11,8 +11,9 @@ from launcher.devices.cpu import usable_cores
 from launcher.engine.quantising import quantised
 from launcher.model.arrays import Batch, LayerCache, Linear, Norm
 from launcher.model.kernels.cpu.calls import CpuKernels
-from launcher.model.kernels.plain import PlainKernels
-from launcher.storage import STORAGES
+from launcher.model.kernels.plain.calls import PlainKernels
+from launcher.model.kernels.plain.products import Arithmetic
+from launcher.storage import PRECISIONS, STORAGES
 from tests.command import ROOT, launch
 from tests.tiny import DTYPES
 
@@ -71,6 +72,23 @@ def test_integer_weights_are_within_half_a_step_and_multiply_as_they_read(kind, 
         np.testing.assert_array_equal(np.asarray(linear(x, layer, np.int32([live])))[:live], whole[:live])
 
 
+@pytest.mark.parametrize("native_types", [("bfloat16", "float16"), ("float16",), ("bfloat16",)])
+@pytest.mark.parametrize("storage", STORAGES)
+def test_plain_products_on_every_kind_of_device(native_types, storage):
+    """Exact types keep float32's accuracy, and lossy ones round each operand once. Rows lie outside float16's range."""
+    random, storage = np.random.default_rng(0), STORAGES[storage]
+    matrix = random.normal(size=(200, 9)).astype(DTYPES.get(storage.name, "f"))
+    x = np.float32(random.normal(size=(40, 200)) * 10.0 ** random.integers(-9, 9, (40, 1)))
+    for precision in {"auto", storage.name} & set(PRECISIONS):
+        kernels = PlainKernels(Arithmetic(native_types, precision))
+        layer = as_linear(kernels, matrix, np.zeros(9, "f"))
+        layer = quantised(layer, storage, kernels) if storage.group else layer
+        read = np.float64(kernels.look_up(layer, np.arange(9))).T[:200]
+        for rows in (x[:3], x):
+            errors = np.abs(jax.jit(kernels.linear)(rows, layer, None) - rows @ read) / (np.abs(rows) @ np.abs(read))
+            assert errors.max() < max(2**-21, jax.numpy.finfo(kernels.cache_type).eps / 4)
+
+
 def test_every_float16_widens_exactly():
     kernels, values = BOTH[0](), np.arange(1 << 16, dtype=np.uint16).view(np.float16)[None]
     layer = as_linear(kernels, values, np.zeros(1 << 16, np.float32))
@@ -91,10 +109,11 @@ def test_normalize(width):
 @pytest.mark.parametrize(("head_dim", "window", "length"), [(5, 1000, 320), (64, 1, 64), (80, 70, 128)])
 def test_attend_over_random_schedules(head_dim, window, length):
     random, slots, heads, rows = np.random.default_rng(head_dim), 3, 2, 40
-    attends = [jax.jit(kind().attend, static_argnums=(3, 4)) for kind in BOTH]
+    kinds = (*BOTH, lambda: PlainKernels(worth_a_branch=0))
+    attends = [jax.jit(kind().attend, static_argnums=(3, 4)) for kind in kinds]
     caches = [
         LayerCache(*(np.zeros((slots, heads, *shape), np.float32) for shape in kind().cache_shapes(length, head_dim)))
-        for kind in BOTH
+        for kind in kinds
     ]
     filled = np.zeros(slots, int)
     for _ in range(40):
@@ -114,7 +133,8 @@ def test_attend_over_random_schedules(head_dim, window, length):
         qkv = random.normal(0, 1.5, (rows, 3, heads, head_dim)).astype(np.float32)
         results = [attend(qkv, cache, batch, window, 0.4) for attend, cache in zip(attends, caches, strict=True)]
         caches = [cache for _, cache in results]
-        np.testing.assert_allclose(*(np.asarray(mixed)[:live] for mixed, _ in results), atol=5e-5)
+        for mixed, _ in results[1:]:
+            np.testing.assert_allclose(np.asarray(mixed)[:live], np.asarray(results[0][0])[:live], atol=5e-5)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 processors")
@@ -129,7 +149,8 @@ def test_attend_over_random_schedules(head_dim, window, length):
 def test_kernels_built_for_another_processor(setup, settings):
     script = f"from launcher.model.kernels.cpu import target\n{setup}\nimport pytest\nraise SystemExit(pytest.main())"
     start = [sys.executable, "-c", script]
-    chosen = "not (another_processor or jax or int8-float32 or look_up and float32)"  # attention has that tile too
+    # Attention has the float32 tile too.
+    chosen = "not (another_processor or jax or plain or int8-float32 or look_up and float32)"
     arguments = [__file__, "-q", "--noconftest", "-p", "no:cacheprovider", "-k", chosen]
     result = launch(*arguments, start=start, cwd=ROOT, status=None, JAX_PLATFORMS="cpu", **settings)
     assert result.returncode == 0, result.stdout

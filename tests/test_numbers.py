@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 import launcher
+from launcher.mesh.shapes import WorkShape
 from tests.command import SHARED
 from tests.lambada import as_pair
+from tests.reference.numpy_model import log_softmax
 from tests.tiny import DTYPES, FAMILIES, make_tiny, random_prompts
 
 GREEDY = {"temperature": 0, "ignore_eos": True, "logprobs": True}
@@ -23,6 +25,23 @@ def test_cached_chunked_and_batched_equals_one_full_pass(tmp_path, kernels, fami
     for completion in launcher.load(tiny, batch=3).generate(prompts, max_new_tokens=45, **GREEDY):
         assert len(completion.tokens) == 45
         tiny.check(completion)
+
+
+@pytest.mark.parametrize("kernels", ["jax"], indirect=True)
+@pytest.mark.parametrize(("family", "precision"), [("gpt_neo", "bfloat16"), ("gptj", "float16")])
+def test_16_bit_arithmetic_is_nearer_to_float32_than_transformers_is(tmp_path, kernels, family, precision):
+    torch, transformers = map(pytest.importorskip, ["torch", "transformers"])
+    tiny = make_tiny(tmp_path, family, context=2048, window=256)
+    model = launcher.load(tiny, precision=precision)
+    (made,) = model.generate(random_prompts(0, [2000]), max_new_tokens=48, **GREEDY)
+    tokens = made.prompt_tokens + made.tokens
+    with torch.inference_mode():
+        narrow = transformers.AutoModelForCausalLM.from_pretrained(tiny.folder, dtype=getattr(torch, precision))
+        logits = narrow(torch.tensor([tokens])).logits[0].double().numpy()
+    exact, theirs = (log_softmax(each)[range(2047), tokens[1:]] for each in (tiny.logits(tokens), logits))
+    assert np.abs(made.prompt_logprobs + made.logprobs - exact).mean() < np.abs(theirs - exact).mean()
+    cache = model.programs.empty_cache(WorkShape(1, 128))
+    assert cache[0].keys.dtype.name == precision
 
 
 @pytest.mark.parametrize("activation", ["gelu", "relu", "silu"])

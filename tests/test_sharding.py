@@ -26,7 +26,7 @@ from launcher.engine.sampling import RowSettings, Stages
 from launcher.mesh.axes import share_size
 from launcher.mesh.shapes import WorkShape
 from launcher.model.arrays import Batch, Branch, Layer, LayerCache, Linear, Norm, Table, Weights
-from launcher.model.kernels.plain import PlainKernels
+from launcher.model.kernels.plain.calls import PlainKernels
 from launcher.model.transformer import Transformer
 from launcher.options import ModelOptions, RunOptions
 from launcher.storage import STORAGES

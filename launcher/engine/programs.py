@@ -89,7 +89,7 @@ class Programs:
 
         def layer(window: int | None) -> LayerCache:
             parts = self.kernels.cache_shapes(shape.cache_length(window), spec.head_dim)
-            return LayerCache(*(jnp.zeros((shape.slots, heads, *part), jnp.float32) for part in parts))
+            return LayerCache(*(jnp.zeros((shape.slots, heads, *part), self.kernels.cache_type) for part in parts))
 
         return [None if window == 0 else layer(window) for window in spec.windows]
 

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -93,14 +94,24 @@ def _confirmed(devices: Sequence[Device], started: list[Any]) -> list[Any]:
     return found
 
 
-def choose_kernels(platform: Platform) -> "Kernels":
-    if _uses_cpu_kernels(platform):
+def choose_kernels(device: Any, precision: str) -> "Kernels":
+    """For one of JAX's devices."""
+    if _uses_cpu_kernels(device.platform):
         from launcher.model.kernels.cpu.calls import CpuKernels
 
         return CpuKernels(usable_cores())
-    from launcher.model.kernels.plain import PlainKernels
+    from launcher.model.kernels.plain.calls import PlainKernels
+    from launcher.model.kernels.plain.products import Arithmetic
 
-    return PlainKernels()
+    return PlainKernels(Arithmetic(native_types(device), precision))
+
+
+def native_types(device: Any) -> tuple[str, ...]:
+    """The 16-bit types that one of JAX's devices multiplies. NVIDIA's cards have had bfloat16 since capability 8."""
+    if device.platform == "tpu":
+        return ("bfloat16",)
+    is_old = re.fullmatch(r"[0-7]\.\d", getattr(device, "compute_capability", ""))
+    return ("float16",) if is_old else ("bfloat16", "float16")
 
 
 def _uses_cpu_kernels(platform: Platform) -> bool:

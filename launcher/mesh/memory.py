@@ -13,7 +13,6 @@ from launcher.spec import Axis, ModelSpec
 from launcher.storage import asked_storage
 
 FLOAT32 = 4
-_WORTH_A_SKETCH = 100_000_000  # bytes of weights. Fewer stay in the processor's caches, or take less than a dispatch.
 # Python, JAX, the tokenizer and compiled code on the host, as measured; a guess for an accelerator's own context.
 RUNTIME_BYTES: dict[Platform, int] = {"cpu": 300_000_000, "gpu": 500_000_000, "tpu": 250_000_000}
 
@@ -35,12 +34,8 @@ class Footprint:
 
     def __init__(self, spec: ModelSpec, exact_bytes: Mapping[str, int], precision: str) -> None:
         """`exact_bytes` are known to hold each weight of a tensor exactly."""
-        self.spec, self.windows, self._exact_bytes, self.precision = (
-            spec,
-            Counter(spec.windows),
-            exact_bytes,
-            precision,
-        )
+        self.spec, self.precision, self._exact_bytes = spec, precision, exact_bytes
+        self.windows = Counter(spec.windows)
         self._groups = Counter[tuple[tuple[Axis, ...], float]]()
         self.largest_stored = 0
         for name, tensor in spec.tensors().items():
@@ -63,29 +58,36 @@ class Footprint:
             )
         return self._weights[shards]
 
-    def sketch(self, shards: int) -> int:
-        """The int8 copy that guesses tokens, or 0 for a model that it could not speed up."""
-        if self.precision in ("int8", "int4") or self.weights(shards) < _WORTH_A_SKETCH:
-            return 0
-        return self._as_int8.weights(shards)
-
     @cached_property
-    def _as_int8(self) -> "Footprint":
+    def as_int8(self) -> "Footprint":
         return self.at_precision("int8")
+
+    def cache_item_bytes(self, platform: Platform) -> int:
+        return FLOAT32 if platform == "cpu" or self.precision == "auto" else 2
 
     def memory(self, shape: WorkShape, shards: int, platform: Platform, scoring: bool, runtime: int) -> Memory:
         spec, features = self.spec, share_size(self.spec, "heads", shards)
         positions = sum(count * shape.cache_length(window) for window, count in self.windows.items())
         row = 4 * spec.width + 4 * features + share_size(spec, "mlp", shards)
-        if platform != "cpu":  # the CPU kernels never hold all the scores
-            row += 2 * features // spec.head_dim * shape.capacity
         logit_rows = 2 * shape.slots + (shape.prefill_rows if scoring else 0)
+        activations = FLOAT32 * (shape.prefill_rows * row + logit_rows * spec.vocab_size)
         return Memory(
             weights=self.weights(shards),
-            cache=FLOAT32 * 2 * shape.slots * features * positions,
-            activations=FLOAT32 * (shape.prefill_rows * row + logit_rows * spec.vocab_size),
+            cache=self.cache_item_bytes(platform) * 2 * shape.slots * features * positions,
+            activations=activations + (0 if platform == "cpu" else self._scratch(shape, shards, scoring)),
             runtime=runtime,
         )
+
+    def _scratch(self, shape: WorkShape, shards: int, scoring: bool) -> int:
+        """The most that plain JAX holds beyond the CPU kernels: a layer's scores, or one product's parts."""
+        spec = self.spec
+        heads = share_size(spec, "heads", shards) // spec.head_dim
+        scores = 2 * FLOAT32 * shape.prefill_rows * heads * shape.capacity
+        logit_rows, vocab = shape.prefill_rows if scoring else shape.slots, share_size(spec, "vocab", shards)
+        if self.precision in ("int8", "int4"):  # a matrix is widened to 16 bits, unless the rows are few
+            widest = max(share_size(spec, "mlp", shards), vocab * min(logit_rows, 32) // 32)
+            return max(scores, 2 * spec.width * widest)
+        return max(scores, 3 * FLOAT32 * logit_rows * vocab if self.precision == "auto" else 0)
 
     def host_peak_while_loading(self) -> int:
         """One tensor as stored and as laid out. On the CPU, the largest comes first, so little else is there."""

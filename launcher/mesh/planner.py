@@ -17,6 +17,7 @@ from launcher.mesh.timing import StepTime, step_time
 _DEFAULT_SLOTS = {"cpu": 16, "gpu": 64, "tpu": 64}
 _USABLE_MEMORY = 0.95  # the rest is for what the estimate misses
 _WORTH_MORE_DEVICES = 1.05  # the estimate cannot tell smaller gains
+_WORTH_A_SKETCH = 100_000_000  # bytes of weights. Fewer stay in the processor's caches, or take less than a dispatch.
 
 _Group = tuple[int, list[Device]]  # the devices of one copy of the model, after the least free memory among them
 
@@ -52,12 +53,13 @@ class Plan:
     @cached_property
     def sketch_bytes(self) -> int:
         """For speculation's copy of the model, which gets them only if they are at most half of what is left."""
-        work, wanted = self.demand.work, self.demand.footprint.sketch(self.mesh.model) if self.platform == "cpu" else 0
-        return (
-            wanted
-            if 2 * wanted <= self.budget - self.memory(self._shape_within(work, self.budget), work.scoring).total
-            else 0
-        )
+        footprint, work, shards = self.demand.footprint, self.demand.work, self.mesh.model
+        is_float = footprint.precision not in ("int8", "int4")
+        if not (self.platform == "cpu" and is_float and footprint.weights(shards) >= _WORTH_A_SKETCH):
+            return 0
+        wanted = footprint.as_int8.weights(shards)
+        left = self.budget - self.memory(self._shape_within(work, self.budget), work.scoring).total
+        return wanted if 2 * wanted <= left else 0
 
     def fitted_shape(self, work: Work) -> WorkShape:
         """The step of the ladder for this work, with fewer slots if memory is short. Even one may not fit."""
@@ -113,6 +115,7 @@ def _estimate(plan: Plan) -> Candidate:
     step = step_time(
         plan.demand.footprint,
         plan.speed,
+        plan.platform,
         rows=min(shape.slots, each_copy),
         longest=work.longest,
         shards=mesh.model,

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from launcher.devices.catalogue import Speed
+from launcher.devices.device import Platform
 from launcher.mesh.axes import share_size
 from launcher.mesh.memory import FLOAT32, Footprint
 
@@ -24,7 +25,15 @@ class StepTime:
 
 
 def step_time(
-    footprint: Footprint, speed: Speed, *, rows: int, longest: int, shards: int, local_devices: int, across_hosts: bool
+    footprint: Footprint,
+    speed: Speed,
+    platform: Platform,
+    *,
+    rows: int,
+    longest: int,
+    shards: int,
+    local_devices: int,
+    across_hosts: bool,
 ) -> StepTime:
     """For `rows` sequences on each copy of the model, halfway to their longest."""
     spec = footprint.spec
@@ -39,7 +48,7 @@ def step_time(
     sums = 1 + spec.layers * (1 if spec.parallel_block else 2)
     moved = FLOAT32 * rows * (2 * sums * spec.width + spec.vocab_size) * (shards - 1) / shards
     return StepTime(
-        reading=(footprint.weights(shards) + FLOAT32 * cached) / speed.memory_bytes,
+        reading=(footprint.weights(shards) + footprint.cache_item_bytes(platform) * cached) / speed.memory_bytes,
         arithmetic=2 * products / speed.flops,
         collectives=(sums + 1) * delay * math.log2(shards) + moved / rate + _LAUNCH_SECONDS * (local_devices - 1),
     )

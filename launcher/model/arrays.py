@@ -69,7 +69,7 @@ class Weights:
 @register_dataclass
 @dataclass(frozen=True)
 class LayerCache:
-    """Float32 [slots, heads, ...] in the kernels' own layout. Position p lies at p modulo the cache's length."""
+    """[slots, heads, ...] in the kernels' own type and layout. Position p lies at p modulo the cache's length."""
 
     keys: Array
     values: Array

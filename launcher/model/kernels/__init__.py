@@ -27,6 +27,7 @@ ACTIVATIONS: dict[Activation | None, Callable[[Array], Array]] = {
 
 class Kernels(Protocol):
     spare_rows: int  # a step of up to this many rows costs far less than as many steps
+    cache_type: str
     identity: str  # all about them that a compiled program depends on
 
     def padded_outputs(self, outputs: int) -> int:

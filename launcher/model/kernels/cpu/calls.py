@@ -43,7 +43,7 @@ def _look_up_integers(weight: Array, storage: Storage, panel: Array, place: Arra
 
 
 class CpuKernels:
-    spare_rows = 16
+    spare_rows, cache_type = 16, "float32"
 
     def __init__(self, threads: int) -> None:
         self._code = _start_native_code()

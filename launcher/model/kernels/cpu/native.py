@@ -69,7 +69,8 @@ class NativeCode:
     def _link(self, unit: str) -> None:
         folder, key = cache_folder("kernels"), f"{unit}-{self._version}"
         if (code := recall(folder, key)) is None:
-            log.info("compiling the %s kernel for this processor, once", unit)
+            if unit == "dispatch":  # the first. Speculation's come later, where a line would cut into the answer.
+                log.info("compiling the kernels for this processor, once")
             code = _compile(unit)
             remember(folder, key, code)
         self._engine.add_object_file(binding.ObjectFileRef.from_data(code))

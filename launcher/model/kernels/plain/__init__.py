@@ -1,0 +1,1 @@
+"""Plain JAX: what accelerators run, and the reference for the CPU kernels."""

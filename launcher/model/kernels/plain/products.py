@@ -1,0 +1,91 @@
+"""Matrix products in the types that a device multiplies quickly. Sums are always float32.
+
+A weight that must be widened is tied to its input by a barrier, or XLA may widen every layer's at once.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import optimization_barrier
+
+from launcher.storage import Storage
+
+Integers = tuple[Array, Array]  # [groups, group, outputs], and their scales [groups, 1, outputs]
+
+# By default GPUs multiply float32 as TensorFloat-32, and TPUs as bfloat16.
+_FLOAT32 = jax.lax.Precision.HIGHEST
+_TERMS = {"bfloat16": 3, "float16": 2}  # how many hold a float32, to 24 and to 22 bits
+_BITS = {"bfloat16": (8, 7), "float16": (5, 10)}  # of the exponent and the mantissa
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    native_types: tuple[str, ...] = ("bfloat16", "float16")  # that the device multiplies; integers take the first
+    precision: str = "auto"
+
+    @property
+    def operand_type(self) -> str:
+        """Of the cache, and of what a lossy precision multiplies."""
+        if self.precision == "auto":
+            return "float32"
+        return self.precision if self.precision in _TERMS else self.native_types[0]
+
+    def product(self, x: Array, weight: Array) -> Array:
+        """Float32 [rows, inputs] times [inputs, outputs] of any floating type."""
+        dtype = weight.dtype.name
+        if dtype == "float32":
+            return self.contract("ri,io->ro", x, weight)
+        if dtype not in self.native_types:
+            return self.contract("ri,io->ro", *optimization_barrier((x, weight)))
+        terms = _TERMS[dtype] if self.precision == "auto" else 1
+        return _within_range(lambda rows: self._product_in_terms(rows, weight, terms), x, dtype)
+
+    def integer_product(self, x: Array, weight: Integers, storage: Storage) -> Array:
+        groups, dtype = len(weight[0]), self.operand_type
+        x, weight = optimization_barrier((jnp.pad(x, ((0, 0), (0, -x.shape[1] % storage.group))), weight))
+        # XLA widens integers as it multiplies, but scales them only through memory. With few rows, each group's
+        # sums are less to write than the matrix.
+        if 2 * len(x) >= storage.group:
+            return self.product(x, widened(weight, storage).astype(dtype))
+
+        def by_groups(rows: Array) -> Array:
+            whole = _unpacked(weight[0], storage).astype(dtype)
+            return (self.contract("rgi,gio->gro", rows.reshape(len(x), groups, -1), whole) * weight[1]).sum(0)
+
+        return _within_range(by_groups, x, dtype)
+
+    def contract(self, axes: str, x: Array, stored: Array) -> Array:
+        """An einsum in the stored operand's type, if the device has that."""
+        if stored.dtype.name in self.native_types:
+            return jnp.einsum(axes, x.astype(stored.dtype), stored, preferred_element_type=jnp.float32)
+        return jnp.einsum(axes, x, stored.astype(jnp.float32), precision=_FLOAT32)
+
+    def _product_in_terms(self, x: Array, weight: Array, count: int) -> Array:
+        """x is split into terms of the weights' type, which go in as more rows. Widening the weights instead would
+        write and read them again."""
+        bits, terms = _BITS[weight.dtype.name], []
+        for _ in range(count):
+            terms.append(jax.lax.reduce_precision(x, *bits))  # XLA may drop a cast there and back
+            x = x - terms[-1]
+        return self.contract("ri,io->ro", jnp.concatenate(terms), weight).reshape(count, len(x), -1).sum(0)
+
+
+def widened(weight: Integers, storage: Storage) -> Array:
+    """Float32 [inputs, outputs]."""
+    whole, scales = weight
+    return (_unpacked(whole, storage).astype(jnp.float32) * scales).reshape(-1, whole.shape[-1])
+
+
+def _unpacked(whole: Array, storage: Storage) -> Array:
+    return jnp.concatenate([whole << 4 >> 4, whole >> 4], 1) if storage.bits == 4 else whole
+
+
+def _within_range(product: Callable[[Array], Array], x: Array, dtype: str) -> Array:
+    """float16's range is narrow, so each row is scaled into it."""
+    if dtype != "float16":
+        return product(x)
+    scale = jnp.ldexp(jnp.float32(1), jnp.maximum(jnp.frexp(jnp.abs(x).max(1, keepdims=True))[1] - 15, -100))
+    return product(x / scale) * scale
