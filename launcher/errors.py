@@ -1,5 +1,6 @@
 """Errors that users are meant to read, each with its exit status."""
 
+import reprlib
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -28,7 +29,10 @@ class BusyError(DeviceError):
 
 def brief(value: object, limit: int = 80) -> str:
     """A user's value, quoted and cut to fit in a message."""
-    text = repr(value)
+    bounded = reprlib.Repr()  # a whole repr of a deep nest would overflow the stack
+    bounded.maxlist = bounded.maxtuple = bounded.maxdict = limit
+    bounded.maxstring = bounded.maxlong = bounded.maxother = 3 * limit  # it cuts out the middle, past our own cut
+    text = bounded.repr(value)
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 

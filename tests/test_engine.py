@@ -66,7 +66,7 @@ def test_matrices_take_the_narrowest_exact_type(exact, transposed):
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
-def test_a_narrow_precision_is_the_model_with_rounded_weights(tmp_path, kernels, precision):
+def test_a_narrow_precision_is_the_model_with_rounded_weights(tmp_path, precision):
     tiny = make_tiny(tmp_path, "gpt_neo")
     model = launcher.load(tiny, precision=precision)
     tiny.tensors |= {name: matrix.astype(precision) for name, matrix in tiny.tensors.items() if matrix.ndim == 2}
@@ -147,9 +147,8 @@ def test_a_cached_prefix_is_reused_and_changes_nothing(tmp_path, kernels, mesh):
     (text,), reused = random_prompts(0, [900]), []
     # Longer, then cut back past what the local layer's ring still holds, then several that share a start.
     for lengths in [[100], [130], [900], [880], [200], [600, 600, 610, 50]]:
-        drafts = [model.draft([*text[:length], int(random.integers(TOKENS))], 0, rules) for length in lengths]
-        for draft in drafts:
-            draft.scored_from = draft.prompt_length
+        prompts = [[*text[:length], int(random.integers(TOKENS))] for length in lengths]
+        drafts = [model.draft(prompt, 0, rules, scored_from=len(prompt)) for prompt in prompts]
         list(model.decode(drafts, Work(4, 1024)))
         for draft in drafts:
             expected = log_softmax(tiny.logits(draft.tokens))[draft.prompt_length - 1 : -1].max(1)

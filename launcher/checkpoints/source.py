@@ -41,9 +41,9 @@ def config_at(named: Place) -> Config | None:
     return _config_in([_as_folder(named)]) if isinstance(named, HubFolder) or named.is_dir() else read_config(named)
 
 
-def find_source(options: ModelOptions, named: Place, *, local_only: bool = False) -> Source:
-    """`named` is what --config names."""
-    config = None if isinstance(named, HubFolder) or named.is_dir() else read_config(named)
+def find_source(options: ModelOptions, named: Place, found: Config | None, *, local_only: bool = False) -> Source:
+    """`named` is what --config names, and `found` the config that it is or holds."""
+    config = None if isinstance(named, HubFolder) or named.is_dir() else found
     if options.checkpoint is not None:
         if local_only and not os.path.exists(os.path.expanduser(options.checkpoint)) and _is_remote(options.checkpoint):
             raise NoWeights(f"{options.checkpoint} is remote, and a plan reads only local weights.")
@@ -62,7 +62,7 @@ def find_source(options: ModelOptions, named: Place, *, local_only: bool = False
         if config is None:
             raise
         saved = None
-    config = config or (saved if options.checkpoint is None else config_at(named))
+    config = config or (saved if options.checkpoint is None else found)
     if config is None:
         raise InputError(
             f"{named} has no {' or '.join(_CONFIG_NAMES)}. Describe the model with --config, such as --config gpt2, "

@@ -12,12 +12,13 @@ import ml_dtypes  # noqa: F401 - teaches NumPy the name bfloat16
 import numpy as np
 
 from launcher.checkpoints.remote import AnyPath
+from launcher.copying import copy_values
 from launcher.errors import InputError
 
 Box = tuple[slice, ...]  # a plain start and stop for every axis
 Piece = tuple[tuple[int, ...], np.ndarray]  # where in a box it starts, and its values
 
-_CHUNK_ITEMS, _STRIP = 1 << 24, 32
+_CHUNK_ITEMS = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Tensor:
         whole = np.empty(self.shape, self.dtype)
         for corner, values in pieces:
             box: Any = (*(slice(start, start + size) for start, size in zip(corner, values.shape, strict=True)), ...)
-            _copy(values.astype(self.dtype, copy=False), whole[box])
+            copy_values(values.astype(self.dtype, copy=False), whole[box])
         return whole
 
     def __getitem__(self, index: slice | Box) -> "Tensor":
@@ -79,23 +80,13 @@ class Tensor:
             fetch=lambda box: [(corner[1:], values[0]) for corner, values in self.fetch((slice(0, 1), *box))],
         )
 
-    def chunks(self) -> Iterator[np.ndarray]:
-        """Runs of the first axis, each contiguous and of bounded size."""
+    def chunks(self) -> Iterator["Tensor"]:
+        """Runs of the first axis, each of bounded size."""
         if not self.shape:
-            yield self.read_in_rows()
+            yield self
             return
         rows = max(1, _CHUNK_ITEMS // max(1, math.prod(self.shape[1:])))
-        yield from (self[start : start + rows].read_in_rows() for start in range(0, self.shape[0], rows))
-
-
-def _copy(source: np.ndarray, target: np.ndarray) -> None:
-    """NumPy transposes a large matrix with a cache miss for each value, and copies bfloat16 value by value."""
-    source, target = (array.view(f"u{source.itemsize}") for array in (source, target))
-    if source.ndim != 2 or source.strides[0] >= source.strides[1]:
-        target[...] = source
-        return
-    for start in range(0, source.shape[1], _STRIP):
-        target[:, start : start + _STRIP] = np.array(source[:, start : start + _STRIP].T, order="C").T
+        yield from (self[start : start + rows] for start in range(0, self.shape[0], rows))
 
 
 def sliceable(file: AnyPath, shape: Sequence[int], dtype: Any, read: Callable[[Box], np.ndarray]) -> Tensor:
@@ -129,9 +120,8 @@ def rounded(array: np.ndarray, dtype: str, name: str) -> np.ndarray:
 
 def same_values(first: Tensor, second: Tensor) -> bool:
     """One row is compared first, since tensors that differ mostly do so at once."""
-    return all(
-        all(map(np.array_equal, first[rows].chunks(), second[rows].chunks())) for rows in (slice(1), slice(None))
-    )
+    pairs = zip((first[:1], *first.chunks()), (second[:1], *second.chunks()), strict=True)
+    return all(np.array_equal(ours.read(), theirs.read()) for ours, theirs in pairs)
 
 
 def file_bytes(file: AnyPath, start: int, stop: int) -> np.ndarray:

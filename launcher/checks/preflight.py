@@ -37,8 +37,12 @@ class Preflight:
         return locate_config(self.model)
 
     @cached_property
+    def _named_config(self) -> Config | None:
+        return config_at(self._named)
+
+    @cached_property
     def source(self) -> Source:
-        return find_source(self.model, self._named, local_only=self.weights_optional)
+        return find_source(self.model, self._named, self._named_config, local_only=self.weights_optional)
 
     @cached_property
     def has_source(self) -> bool:
@@ -53,7 +57,7 @@ class Preflight:
     @cached_property
     def config(self) -> Config:
         """Looks at weights only if they are needed to find the config."""
-        return config_at(self._named) or self.source.config
+        return self._named_config or self.source.config
 
     @cached_property
     def _matched(self) -> tuple[ModelSpec, dict[str, Tensor]]:
@@ -112,8 +116,6 @@ class Preflight:
                     f"{self.source.checkpoint} has {self.spec.vocab_size} tokens, but its config says "
                     f"{spec.vocab_size}. Give its folder as --config, which trusts the tensors: {folder}"
                 )
-            spec, stored = (
-                self.spec,
-                {name: min(tensor.dtype.itemsize, most_bytes) for name, tensor in self.tensors.items()},
-            )
+            spec = self.spec
+            stored = {name: min(tensor.dtype.itemsize, most_bytes) for name, tensor in self.tensors.items()}
         return Demand(Footprint(spec, stored, self.run.precision), work, self.context, self.run.batch, self.mesh)

@@ -11,6 +11,7 @@ from launcher.options import DEFAULT_NEW_TOKENS, Generation
 
 Prompt = str | Sequence[int]
 MOST_PROMPT_CHARACTERS = 4_000_000
+_CHARACTERS_A_TOKEN = 64  # text beyond this for each position of the context is not worth tokenizing
 
 
 class PromptTooLong(InputError):
@@ -78,8 +79,7 @@ class PromptRules:
 
     def _token_ids(self, prompt: object) -> list[int]:
         if isinstance(prompt, str):
-            if len(prompt) > MOST_PROMPT_CHARACTERS:
-                raise InputError(f"the prompt is over the limit of {MOST_PROMPT_CHARACTERS:,} characters. Shorten it.")
+            prompt = self._worth_tokenizing(prompt)
             tokenizer = self.vocabulary.require_tokenizer("a text prompt")
             try:
                 prompt.encode()
@@ -93,6 +93,17 @@ class PromptRules:
         ):
             return list(map(int, listed))
         raise InputError(f"the prompt is {brief(prompt)}, but it must be text or a list of whole token ids.")
+
+    def _worth_tokenizing(self, text: str) -> str:
+        if len(text) > MOST_PROMPT_CHARACTERS:
+            raise InputError(f"the prompt is over the limit of {MOST_PROMPT_CHARACTERS:,} characters. Shorten it.")
+        most = _CHARACTERS_A_TOKEN * self.context
+        if len(text) > most and not self.generation.truncate:
+            raise PromptTooLong(
+                f"the prompt has {len(text):,} characters, too many for the context of {self.context} tokens. "
+                "Shorten it, or add --truncate to keep its end."
+            )
+        return text[-most:]
 
     def _start_of_text(self) -> list[int]:
         """In training, every document followed an end-of-text token."""

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import sys
-import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -106,7 +105,7 @@ class Prediction:
 
         log.info("generating: %s", _counted(count, "completion"))
         done = read = made = 0
-        started, compiling = time.perf_counter(), model.programs.compile_seconds
+        started, compiling = model.programs.clock(), model.programs.compile_seconds
         # Text that streams to a terminal is its own progress, and a bar would overwrite it.
         streams = file.isatty() and not self.as_json
         with contextlib.nullcontext(None) if streams else progress("generating", bar=not file.isatty()) as report:
@@ -118,7 +117,7 @@ class Prediction:
                 if report:
                     report((done + (0 if draft.finish_reason else draft.cached / draft.longest)) / count)
         compiling = model.programs.compile_seconds - compiling
-        seconds = max(time.perf_counter() - started - compiling, 1e-6)
+        seconds = max(model.programs.clock() - started, 1e-6)
         log.info(
             "done: %s and %s in %.1f s%s, %.1f %stokens/s",
             _counted(read, "prompt token"),

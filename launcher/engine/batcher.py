@@ -80,7 +80,7 @@ class Batcher:
             if count := min(min(len(draft.tokens), draft.longest - 1) - draft.cached, rows_left[slot.replica]):
                 runs.append(Run(draft, slot, draft.cached, draft.cached + count))
                 rows_left[slot.replica] -= count
-            else:
+            else:  # no new token was asked for
                 draft.finish("length")
         return runs
 
@@ -97,5 +97,3 @@ class Batcher:
         draft.cached = read
         run.slot.tokens += draft.tokens[run.start : read]
         run.slot.written = max(run.slot.written, run.stop)
-        if read + 1 == draft.longest == draft.prompt_length:  # no new token was asked for
-            draft.finish("length")

@@ -18,6 +18,9 @@ from launcher.cache import cache_folder, fingerprint, recall, remember, source_d
 from launcher.devices.packages import installed
 from launcher.model.kernels.cpu.target import CPU_FEATURES, CPU_NAME
 
+# This pass gives small loops to another code generator, which rounds otherwise: a batch would change a last bit.
+_CPU_OPTIONS = {"xla_disable_hlo_passes": "small-while-loop-hoisting"}
+
 
 def compile_or_recall(identity: object, jitted: Callable[[], Any], arguments: Any, mesh: Mesh) -> jax.stages.Compiled:
     """With our source, `identity` and the arguments' types must decide the program."""
@@ -35,11 +38,14 @@ def compile_or_recall(identity: object, jitted: Callable[[], Any], arguments: An
             (mesh.shape, [(device.platform, device.device_kind, device.id) for device in devices]),
             (sorted(jax.config.values.items()), [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]),
         )
-        if not (stored := recall(folder, key := fingerprint(setting, identity))):
-            lowered = jitted().lower(*arguments)  # models that differ may still share a program
-            if not (stored := recall(folder, shared_key := fingerprint(setting, lowered.as_text()))):
-                remember(folder, shared_key, stored := pickle.dumps(serialize(lowered.compile())))
-            remember(folder, key, stored)
+        # Models that differ may still share a program, so an identity only points to one.
+        pointer = recall(folder, key := fingerprint(setting, identity))
+        if not (stored := pointer and recall(folder, pointer.decode())):
+            lowered = jitted().lower(*arguments)
+            if not (stored := recall(folder, program_key := fingerprint(setting, lowered.as_text()))):
+                program = lowered.compile(_CPU_OPTIONS if devices[0].platform == "cpu" else None)
+                remember(folder, program_key, stored := pickle.dumps(serialize(program)))
+            remember(folder, key, program_key.encode())
         code, inputs, outputs = pickle.loads(stored)  # from a folder that only this user can write
         compiled = deserialize_and_load(code, inputs, outputs, devices[0].client, devices)
     return compiled

@@ -52,7 +52,9 @@ class Piece(NamedTuple):
 class Draft:
     """A completion in the making."""
 
-    def __init__(self, prompt: list[int], sample: int, rules: PromptRules, chance: int) -> None:
+    def __init__(
+        self, prompt: list[int], sample: int, rules: PromptRules, chance: int, scored_from: int, alternatives: int
+    ) -> None:
         """`chance` is a fresh random number, which stands in for a seed that was not given."""
         generation, vocabulary = rules.generation, rules.vocabulary
         self.generation = generation
@@ -61,9 +63,8 @@ class Draft:
         self.longest = rules.longest(len(prompt))
         self.cached = 0  # how many of the tokens the model has read
         self.reused = 0  # how many of those were in the cache already
-        # A caller may change these two before the draft starts.
-        self.scored_from = 1 if generation.logprobs else len(prompt)  # the first token that gets a score
-        self.alternatives = 0  # how many of the likeliest tokens each score lists
+        self.scored_from = scored_from if generation.logprobs else len(prompt)  # the first token that gets a score
+        self.alternatives = alternatives  # how many of the likeliest tokens each score lists
         self.prompt_scores: list[TokenScore] = []
         self.scores: list[TokenScore] = []
         self.finish_reason: FinishReason | None = None

@@ -69,15 +69,9 @@ class Model:
         """One score for each context and continuation, in order."""
         rules = self.prompt_rules(Generation(max_new_tokens=0, logprobs=True, truncate=truncate))
         encoded = _each("pairs", pairs, rules.encode_pair)
-
-        def drafts() -> Iterator[Draft]:
-            for tokens, context_length in encoded:
-                draft = self.draft(tokens, 0, rules)
-                draft.scored_from = context_length
-                yield draft
-
+        drafts = (self.draft(tokens, 0, rules, scored_from=context_length) for tokens, context_length in encoded)
         work = Work(len(encoded), max((len(tokens) for tokens, _ in encoded), default=1), scoring=True)
-        scored = (draft.prompt_scores for draft in self.decode(drafts(), work) if draft.finish_reason)
+        scored = (draft.prompt_scores for draft in self.decode(drafts, work) if draft.finish_reason)
         return [
             Score(math.fsum(each.logprob for each in own), all(each.token == each.likeliest[0] for each in own))
             for own in scored
@@ -86,8 +80,10 @@ class Model:
     def prompt_rules(self, generation: Generation) -> PromptRules:
         return PromptRules(self.vocabulary, self.plan.demand.context, generation)
 
-    def draft(self, prompt: list[int], sample: int, rules: PromptRules) -> Draft:
-        return Draft(prompt, sample, rules, self._chance.getrandbits(128))
+    def draft(
+        self, prompt: list[int], sample: int, rules: PromptRules, scored_from: int = 1, alternatives: int = 0
+    ) -> Draft:
+        return Draft(prompt, sample, rules, self._chance.getrandbits(128), scored_from, alternatives)
 
     def batcher(self, work: Work) -> Batcher:
         shape = self.plan.shape_for(work)

@@ -27,6 +27,16 @@ class Spelling:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token_bytes(self.tokenizer.id_to_token(token) or ""))
         return text or f"token_id:{token}"
 
+    def spelt(self, tokens: Sequence[int]) -> tuple[str, list[int]]:
+        """The text, and where each token starts in it."""
+        if self.tokenizer is None:
+            return "", [0] * len(tokens)
+        stream = TextStream(self.tokenizer, ())
+        for token in tokens:
+            stream.add(token)
+        stream.close()
+        return stream.text, stream.offsets[: len(tokens)]
+
 
 class Answer:
     """To one request. Of a running draft it reads only the prompt and its scores, which are final by then."""
@@ -37,6 +47,7 @@ class Answer:
         self._head["model"] = model_name
         self._prompt_characters: dict[int, int] = {}  # of each choice that has begun
         self._new_tokens = 0
+        self._spelt = cache(spelling.spelt)  # a prompt's samples share it
 
     def of(self, pieces: Sequence[tuple[int, Piece]], *, with_usage: bool) -> dict[str, Any]:
         choices = [self._choice(index, piece) for index, piece in pieces]
@@ -53,10 +64,11 @@ class Answer:
         text, offsets, scores = "", list[int](), list[TokenScore]()
         if index not in self._prompt_characters:
             is_needed = order.echo or draft.generation.logprobs
-            prompt = self._spelt(draft.tokens[: draft.prompt_length] if is_needed else [])
+            prompt = self._spelt(tuple(draft.tokens[: draft.prompt_length]) if is_needed else ())
             self._prompt_characters[index] = len(prompt[0])
             if order.echo:
-                (text, offsets), scores = prompt, [TokenScore(draft.tokens[0], 0, (), ()), *draft.prompt_scores]
+                text, offsets = prompt[0], list(prompt[1])
+                scores = [TokenScore(draft.tokens[0], 0, (), ()), *draft.prompt_scores]
         offsets += (self._prompt_characters[index] + offset for offset in piece.offsets)
         self._new_tokens += len(piece.scores)
         return {
@@ -66,16 +78,6 @@ class Answer:
             "logprobs": self._logprobs([*scores, *piece.scores], offsets) if draft.generation.logprobs else None,
             "finish_reason": piece.finish_reason,
         }
-
-    def _spelt(self, tokens: list[int]) -> tuple[str, list[int]]:
-        """The text, and where each token starts in it."""
-        if self._spelling.tokenizer is None:
-            return "", [0] * len(tokens)
-        stream = TextStream(self._spelling.tokenizer, ())
-        for token in tokens:
-            stream.add(token)
-        stream.close()
-        return stream.text, stream.offsets[: len(tokens)]
 
     def _logprobs(self, scores: list[TokenScore], offsets: list[int]) -> dict[str, Any]:
         """The first token of a prompt follows nothing, so it has none."""

@@ -49,8 +49,6 @@ def _as_refusal(error: Exception, request: web.Request) -> Refusal:
         return error
     if isinstance(error, web.HTTPException):
         return Refusal(error.status, f"there is no {request.method} {brief(request.path)}. Use POST /v1/completions.")
-    if isinstance(error, RecursionError):  # just shallow enough to parse, but not to quote
-        return Refusal(400, "the body is nested too deeply.")
     # Its message might quote a prompt.
     log.error("a request failed with %s", type(error).__name__, exc_info=log.isEnabledFor(logging.DEBUG))
     return Refusal(500, f"the server failed with {type(error).__name__}. Its --verbose log would say where.")

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 MOST_COMPLETIONS = 128  # prompts times n
 MOST_LOGPROBS = 1_000_000  # in one answer
 MOST_STOPS, LONGEST_STOP = 64, 1000
-CHARACTERS_A_TOKEN = 64  # text beyond this for each position of the context is not worth tokenizing
 _MTJ_NEW_TOKENS = 256
 
 # Each parameter that is a field of Generation, with that field. The last four are our additions.
@@ -43,13 +42,11 @@ class Order:
     streams_usage: bool = False
 
     def drafts(self, model: "Model") -> list[Draft]:
-        samples = range(self.rules.generation.samples)
-        drafts = [model.draft(prompt, sample, self.rules) for prompt in self.prompts for sample in samples]
-        for draft in drafts:
-            draft.alternatives = self.alternatives
-            if not self.echo:
-                draft.scored_from = draft.prompt_length
-        return drafts
+        return [
+            model.draft(prompt, sample, self.rules, 1 if self.echo else len(prompt), self.alternatives)
+            for prompt in self.prompts
+            for sample in range(self.rules.generation.samples)
+        ]
 
 
 def completion_order(body: bytes, model: "Model") -> Order:
@@ -69,7 +66,7 @@ def completion_order(body: bytes, model: "Model") -> Order:
         generation = Generation.from_keywords(options | {"logprobs": "logprobs" in given})
         rules, prompts = model.prompt_rules(generation), _listed(given.get("prompt", ""))
         _check_size(prompts, generation)
-        encoded = [_encode(prompt, rules) for prompt in prompts]
+        encoded = list(map(rules.encode, prompts))
     echo = given.get("echo", False)
     scored = generation.samples * sum(rules.longest(len(each)) - (0 if echo else len(each)) for each in encoded)
     if generation.logprobs and scored * (alternatives + 1) > MOST_LOGPROBS:
@@ -88,7 +85,7 @@ def mtj_order(body: bytes, model: "Model") -> Order:
         count = min(_MTJ_NEW_TOKENS, model.plan.demand.context // 2)
         sampling = {"temperature": given["temp"], "top_p": given["top_p"], "top_p_first": True}
         rules = model.prompt_rules(Generation(count, ignore_eos=True, truncate=True, **sampling))
-        return Order([_encode(given["context"], rules)], rules)
+        return Order([rules.encode(given["context"])], rules)
 
 
 def _parameters(body: bytes) -> dict[str, Any]:
@@ -136,17 +133,6 @@ def _check_size(prompts: list[object], generation: Generation) -> None:
         raise Refusal(413, message, "prompt" if len(prompts) > 1 else "n")
     if len(generation.stop) > MOST_STOPS or any(len(stop) > LONGEST_STOP for stop in generation.stop):
         raise Refusal(413, f"give at most {MOST_STOPS} stop strings, of up to {LONGEST_STOP} characters each.", "stop")
-
-
-def _encode(prompt: object, rules: PromptRules) -> list[int]:
-    if isinstance(prompt, str) and len(prompt) > (most := CHARACTERS_A_TOKEN * rules.context):
-        if not rules.generation.truncate:
-            raise PromptTooLong(
-                f"the prompt has {len(prompt):,} characters, too many for the context of {rules.context}. "
-                "Shorten it, or add --truncate to keep its end."
-            )
-        prompt = prompt[-most:]
-    return rules.encode(prompt)
 
 
 @contextlib.contextmanager

@@ -64,7 +64,7 @@ class Export:
         return np.dtype(self.dtype or tensor.dtype)
 
     def chunks(self, name: str, tensor: Tensor, dtype: np.dtype) -> Iterator[np.ndarray]:
-        for chunk in tensor.chunks():
+        for chunk in map(Tensor.read_in_rows, tensor.chunks()):
             yield np.atleast_1d(rounded(chunk, dtype.name, name))
             self.on_written(chunk.size)
 
