@@ -4,10 +4,14 @@ import contextlib
 import os
 import shutil
 import tempfile
+import threading
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from launcher.errors import InputError
+
+_SECONDS_BETWEEN_SYNCS = 0.25
 
 
 def check_destination(path: Path, overwrite: bool, inputs: Iterable[object]) -> None:
@@ -29,11 +33,8 @@ def drafted(path: Path, overwrite: bool) -> Iterator[Path]:
     """Gives the path to write to, and moves the result into place once it is on the disk."""
     staging = Path(tempfile.mkdtemp(prefix=f".{path.name}.unfinished-", dir=path.parent))
     try:
-        yield (draft := staging / "draft")
-        for written in (draft, *draft.rglob("*")):
-            if written.is_file():
-                with written.open("rb") as file:
-                    os.fsync(file.fileno())
+        with _syncing(staging):
+            yield (draft := staging / "draft")
         check_destination(path, overwrite, ())
         if draft.is_dir() and os.path.lexists(path):  # a folder cannot replace anything in one move
             path.rename(staging / "replaced")
@@ -45,3 +46,27 @@ def drafted(path: Path, overwrite: bool) -> Iterator[Path]:
             raise
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _syncing(folder: Path) -> Iterator[None]:
+    """Syncs its files while they are written, which keeps the disk busy, and once more at the end."""
+    ended = threading.Event()
+
+    def sync() -> None:
+        for file in filter(Path.is_file, folder.rglob("*")):
+            with contextlib.suppress(FileNotFoundError), file.open("rb") as opened:  # TensorStore renames its own
+                os.fsync(opened.fileno())
+
+    def keep_syncing() -> None:
+        while not ended.wait(_SECONDS_BETWEEN_SYNCS):
+            sync()
+
+    with ThreadPoolExecutor(1) as pool:
+        syncing = pool.submit(keep_syncing)
+        try:
+            yield
+        finally:
+            ended.set()
+    syncing.result()  # the kernel reports a failed write only once
+    sync()

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from launcher.devices.device import Platform
 from launcher.mesh.axes import share_size
-from launcher.mesh.shapes import WorkShape
+from launcher.mesh.shapes import CACHE_BLOCK, WorkShape, round_up
 from launcher.spec import Axis, ModelSpec
 from launcher.storage import asked_storage
 
@@ -65,15 +65,21 @@ class Footprint:
     def cache_item_bytes(self, platform: Platform) -> int:
         return FLOAT32 if platform == "cpu" or self.precision == "auto" else 2
 
+    def cache(self, shape: WorkShape, shards: int, platform: Platform) -> int:
+        head_dim = self.spec.head_dim
+        heads = share_size(self.spec, "heads", shards) // head_dim
+        positions = sum(count * shape.cache_length(window) for window, count in self.windows.items())
+        value_dim = round_up(head_dim, CACHE_BLOCK) if platform == "cpu" else head_dim
+        return self.cache_item_bytes(platform) * shape.slots * heads * positions * (head_dim + value_dim)
+
     def memory(self, shape: WorkShape, shards: int, platform: Platform, scoring: bool, runtime: int) -> Memory:
         spec, features = self.spec, share_size(self.spec, "heads", shards)
-        positions = sum(count * shape.cache_length(window) for window, count in self.windows.items())
         row = 4 * spec.width + 4 * features + share_size(spec, "mlp", shards)
         logit_rows = 2 * shape.slots + (shape.prefill_rows if scoring else 0)
         activations = FLOAT32 * (shape.prefill_rows * row + logit_rows * spec.vocab_size)
         return Memory(
             weights=self.weights(shards),
-            cache=self.cache_item_bytes(platform) * 2 * shape.slots * features * positions,
+            cache=self.cache(shape, shards, platform),
             activations=activations + (0 if platform == "cpu" else self._scratch(shape, shards, scoring)),
             runtime=runtime,
         )

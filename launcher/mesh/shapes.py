@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-_CACHE_BLOCK = 64  # the CPU kernels read the cache in blocks of this many positions
+CACHE_BLOCK = 64  # the CPU kernels read the cache in blocks of this many positions, or features of a value
 _SMALLEST_CAPACITY = 128
 _PREFILL_ROWS = 256
 
@@ -35,7 +35,7 @@ class WorkShape:
             slots *= 4
         while capacity < longest:
             capacity *= 2
-        return cls(min(slots, most_slots), min(capacity, round_up(context, _CACHE_BLOCK)))
+        return cls(min(slots, most_slots), min(capacity, round_up(context, CACHE_BLOCK)))
 
     @property
     def prefill_rows(self) -> int:
@@ -46,4 +46,4 @@ class WorkShape:
         """A local layer reuses its cache as a ring: it needs only its window and one step's new tokens."""
         if window is None:
             return self.capacity
-        return min(self.capacity, round_up(window + self.prefill_rows, _CACHE_BLOCK)) if window else 0
+        return min(self.capacity, round_up(window + self.prefill_rows, CACHE_BLOCK)) if window else 0

@@ -1,5 +1,7 @@
 """mesh-transformer-jax's step folders. Each shard is one list of unnamed leaves, cut into 16 npz files."""
 
+import functools
+import io
 import itertools
 import math
 import tokenize
@@ -108,15 +110,21 @@ def _leaf(file: AnyPath, opened: IO[bytes], member: zipfile.ZipInfo) -> Tensor:
     start, length = member_extent(file, opened, member)
     opened.seek(start)
     require(np.lib.format.read_magic(opened) == (1, 0), "an array has an unknown header")
-    try:
-        shape, column_major, dtype = np.lib.format.read_array_header_1_0(opened)
-    except tokenize.TokenError as error:
-        raise ValueError("an array's header is broken") from error
-    require_counts(*shape)
-    if dtype.kind == "V" and dtype.itemsize == 2:  # NumPy has no name for bfloat16
-        dtype = np.dtype(ml_dtypes.bfloat16)
+    header_length = opened.read(2)
+    shape, column_major, dtype = _described(header_length + opened.read(int.from_bytes(header_length, "little")))
     end = opened.tell() + math.prod(shape) * dtype.itemsize
     require(not dtype.hasobject and end == start + length <= size_of(file), "an array's size is wrong")
     if column_major:
         return mapped_tensor(file, opened.tell(), shape[::-1], dtype).transposed()
     return mapped_tensor(file, opened.tell(), shape, dtype)
+
+
+@functools.lru_cache(64)  # thousands of leaves share a few headers, which NumPy parses as Python
+def _described(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
+    try:
+        shape, column_major, dtype = np.lib.format.read_array_header_1_0(io.BytesIO(header))
+    except tokenize.TokenError as error:
+        raise ValueError("an array's header is broken") from error
+    require_counts(*shape)
+    is_bfloat16 = dtype.kind == "V" and dtype.itemsize == 2  # NumPy has no name for it
+    return shape, column_major, np.dtype(ml_dtypes.bfloat16) if is_bfloat16 else dtype

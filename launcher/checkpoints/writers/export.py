@@ -1,8 +1,13 @@
 """A model on its way to another format."""
 
 import json
+import math
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import groupby, islice
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +20,8 @@ from launcher.errors import InputError
 from launcher.spec import ModelSpec
 
 FLOAT_TYPES = ("float32", "bfloat16", "float16")
+Encode = Callable[[str, np.ndarray], np.ndarray]  # from a tensor's name and some of its rows
+_RUNS_AHEAD = 3
 
 
 @dataclass(frozen=True)
@@ -61,12 +68,30 @@ class Export:
         return replace(self, tensors=tensors, spec=replace(self.spec, embedding_bias=False))
 
     def type_of(self, tensor: Tensor) -> np.dtype:
-        return np.dtype(self.dtype or tensor.dtype)
+        return np.dtype(self.dtype if self.dtype and tensor.dtype.kind != "i" else tensor.dtype)
 
-    def chunks(self, name: str, tensor: Tensor, dtype: np.dtype) -> Iterator[np.ndarray]:
-        for chunk in map(Tensor.read_in_rows, tensor.chunks()):
-            yield np.atleast_1d(rounded(chunk, dtype.name, name))
-            self.on_written(chunk.size)
+    def chunks(self, tensors: Mapping[str, Tensor], encode: Encode | None = None) -> Iterator[Iterator[np.ndarray]]:
+        """For each tensor, its rows in runs: in `type_of`'s type, unless `encode` is given.
+
+        Threads prepare the next few runs while the caller writes one.
+        """
+
+        def prepare(name: str, chunk: Tensor) -> np.ndarray:
+            values = np.atleast_1d(chunk.read_in_rows())
+            return encode(name, values) if encode else rounded(values, self.type_of(chunk).name, name)
+
+        def in_order() -> Iterator[tuple[str, np.ndarray]]:
+            with ThreadPoolExecutor(_RUNS_AHEAD) as pool:
+                runs = ((name, chunk) for name, tensor in tensors.items() for chunk in tensor.chunks())
+                jobs = ((name, math.prod(chunk.shape), pool.submit(prepare, name, chunk)) for name, chunk in runs)
+                started = deque(islice(jobs, _RUNS_AHEAD))
+                while started:
+                    name, count, job = started.popleft()
+                    yield name, job.result()
+                    started += islice(jobs, 1)
+                    self.on_written(count)
+
+        return ((values for _, values in own) for _, own in groupby(in_order(), itemgetter(0)))
 
     def write_description(self, folder: Path, config: dict[str, Any]) -> None:
         """The config, and the tokenizer if there is one."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from launcher.checkpoints.tensor import Tensor, joined, sliceable
+from launcher.checkpoints.tensor import Tensor, joined, rounded, sliceable
 from launcher.checkpoints.writers.export import Export
 from launcher.errors import InputError
 
@@ -71,13 +71,18 @@ def write(export: Export, path: Path) -> None:
     for name, tensor in tensors.items():
         size = math.prod(gguf.quant_shape_to_byte_shape(tensor.shape, kinds[name]))
         writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), size, raw_dtype=kinds[name])
+
+    def encode(name: str, values: np.ndarray) -> np.ndarray:
+        floats = rounded(values, "float16" if kinds[name].name == "F16" else "float32", name)
+        return np.asarray(gguf.quantize(floats, kinds[name]))
+
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for name, tensor in tensors.items():
-            chunks = export.chunks(name, tensor, np.dtype(np.float16 if kinds[name].name == "F16" else np.float32))
-            writer.write_tensor_data(np.concatenate([gguf.quantize(chunk, kinds[name]) for chunk in chunks]))
+        for chunks in export.chunks(tensors, encode):
+            runs = list(chunks)
+            writer.write_tensor_data(np.concatenate(runs) if len(runs) > 1 else runs[0])
     finally:
         writer.close()
 

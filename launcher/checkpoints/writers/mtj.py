@@ -2,8 +2,8 @@
 
 import json
 import zipfile
+from itertools import islice
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 
@@ -38,27 +38,11 @@ def write(export: Export, folder: Path) -> None:
     tensors.setdefault("head.weight", embedding)
     tensors.setdefault("embedding.shift", _constant(embedding, np.zeros(spec.width, embedding.dtype)))
     order = leaf_order(spec.layers, not spec.rotary_dims)
+    stored = {name: tensors[name].transposed() if name in TABLES else tensors[name] for name in order}
     for shard in range(shards):
-        leaves = [
-            (
-                name,
-                _share(
-                    tensors[name].transposed() if name in TABLES else tensors[name],
-                    merge,
-                    shard,
-                    shards,
-                    embedding.dtype,
-                ),
-            )
-            for name, merge in order.items()
-        ]
-        leaves.append(("step", _constant(embedding, np.array(step, np.int32))))
-        (shard_folder := folder / f"step_{step}" / f"shard_{shard}").mkdir(parents=True)
-        for number, places in enumerate(np.array_split(np.arange(len(leaves)), FILES)):
-            with zipfile.ZipFile(shard_folder / f"{number}.npz", "w") as archive:
-                for member, place in enumerate(places):
-                    with archive.open(f"arr_{member}.npy", "w", force_zip64=True) as file:
-                        _write_leaf(export, file, *leaves[place])
+        leaves = {name: _share(stored[name], merge, shard, shards, embedding.dtype) for name, merge in order.items()}
+        leaves["step"] = _constant(embedding, np.array(step, np.int32))
+        _write_shard(export, folder / f"step_{step}" / f"shard_{shard}", leaves)
     (folder / "meta.json").write_text(json.dumps({"step": step, "checkpoints": [step], "aux": {}}))
     own = export.config.fields.values if export.config.dialect == "mesh-transformer-jax" else {"bucket": "your-bucket"}
     # Its scripts read gs://<bucket>/<model_dir>, where a copy of this folder would lie.
@@ -85,9 +69,14 @@ def _share(tensor: Tensor, merge: Merge, shard: int, shards: int, usual: np.dtyp
     return tensor[*[slice(None)] * merge, slice(shard * size, (shard + 1) * size)]
 
 
-def _write_leaf(export: Export, file: IO[bytes], name: str, leaf: Tensor) -> None:
-    dtype = leaf.dtype if name == "step" else export.type_of(leaf)
-    description = "<V2" if dtype.name == "bfloat16" else dtype.str
-    np.lib.format.write_array_header_1_0(file, {"descr": description, "fortran_order": False, "shape": leaf.shape})
-    for chunk in export.chunks(name, leaf, dtype):
-        file.write(chunk.view(np.uint8).data)
+def _write_shard(export: Export, folder: Path, leaves: dict[str, Tensor]) -> None:
+    folder.mkdir(parents=True)
+    contents = zip(leaves.values(), export.chunks(leaves), strict=True)
+    for number, places in enumerate(np.array_split(np.arange(len(leaves)), FILES)):
+        with zipfile.ZipFile(folder / f"{number}.npz", "w") as archive:
+            for member, (leaf, chunks) in enumerate(islice(contents, len(places))):
+                dtype = export.type_of(leaf)
+                header = {"descr": "<V2" if dtype.name == "bfloat16" else dtype.str, "fortran_order": False}
+                with archive.open(f"arr_{member}.npy", "w", force_zip64=True) as file:
+                    np.lib.format.write_array_header_1_0(file, header | {"shape": leaf.shape})
+                    file.writelines(chunk.view(np.uint8).data for chunk in chunks)

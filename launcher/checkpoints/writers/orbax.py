@@ -22,14 +22,15 @@ def write(export: Export, folder: Path) -> None:
 
     tensors, config = stored_form(export, flax=True)
     folder.mkdir()
-    for name, tensor in tensors.items():
+    for (name, tensor), chunks in zip(tensors.items(), export.chunks(tensors), strict=True):
         dtype, row = export.type_of(tensor), 0
-        for chunk in export.chunks(name, tensor, dtype):
+        for chunk in chunks:
             if row == 0:
                 array = tensorstore.open(
                     {
                         "driver": "zarr",
                         "kvstore": {"driver": "file", "path": f"{(folder / name).resolve()}/"},
+                        "context": {"file_io_sync": False},  # the whole folder is synced
                         "metadata": {
                             "chunks": chunk.shape,
                             "compressor": None,

@@ -28,7 +28,6 @@ def write(export: Export, folder: Path) -> None:
     folder.mkdir()
     with (folder / "model.safetensors").open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
-        for name, tensor in tensors.items():
-            for chunk in export.chunks(name, tensor, export.type_of(tensor)):
-                file.write(chunk.view(np.uint8).data)
+        for chunks in export.chunks(tensors):
+            file.writelines(chunk.view(np.uint8).data for chunk in chunks)
     export.write_description(folder, config)
