@@ -6,6 +6,7 @@ import json
 import pickle
 import sys
 import tempfile
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -75,7 +76,10 @@ def read_prompts(texts: Sequence[str], text_file: Path | None, lines_file: Path 
         yield RawPrompt(f"prompt {number}", text, {})
     if text_file is not None:
         # Editors end a file with a newline, which would have the model start a new paragraph.
-        yield RawPrompt(str(text_file), read_prompt_file(text_file).removesuffix("\n"), {})
+        text = read_prompt_file(text_file).removesuffix("\n")
+        if unseen := _unseen_in(text):
+            log.warning("%s has %s. The model reads the text as it is", text_file, " and ".join(unseen))
+        yield RawPrompt(str(text_file), text, {})
     if lines_file is not None:
         yield from _read_lines(lines_file)
 
@@ -86,6 +90,17 @@ def read_prompt_file(path: Path) -> str:
     if not text.strip():  # what a failed export or pipe leaves
         raise InputError(f'--prompt {path} is empty. To start from nothing, give "" as an argument.')
     return text
+
+
+def _unseen_in(text: str) -> list[str]:
+    """What changes the continuation, but does not show in an editor."""
+    found = {
+        "blank lines or spaces at its end": text[-1].isspace(),
+        "spaces at the end of a line": " \n" in text.rstrip(),
+        "no-break spaces": "\xa0" in text,
+        "accents apart from their letters (Unicode NFD)": not unicodedata.is_normalized("NFC", text),
+    }
+    return [kind for kind, is_there in found.items() if is_there]
 
 
 def _read_lines(path: Path) -> Iterator[RawPrompt]:

@@ -65,7 +65,8 @@ def read_mapping(path: Any, most_bytes: int) -> dict[str, Any]:
         raise InputError(f"cannot read {path}: its values are nested too deeply.") from None
     except yaml.MarkedYAMLError as error:
         line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path}{line} is not valid YAML: {error.problem}.") from None
+        pasted = " It has no-break spaces: type plain ones." if "\xa0".encode() in content else ""
+        raise InputError(f"{path}{line} is not valid YAML: {error.problem}.{pasted}") from None
     except json.JSONDecodeError as error:
         raise InputError(
             f"{path} line {error.lineno} is not valid JSON: {error.msg.lower()} at column {error.colno}. "
