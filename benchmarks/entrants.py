@@ -25,7 +25,8 @@ LABELS = {
     "ctranslate2": "CTranslate2",
     "openvino": "OpenVINO GenAI",
     "llama_cpp": "llama.cpp",
-    "openvino_refilling": "OpenVINO GenAI, refilling",
+    "openvino_refilling": "OpenVINO GenAI, refilling 16",
+    "openvino_refilling_32": "OpenVINO GenAI, refilling 32",
 }
 
 Ask = Callable[[Job], dict[str, Any]]

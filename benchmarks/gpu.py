@@ -60,8 +60,8 @@ def reports(rehearse: bool) -> None:
 
 
 def numeric_tests(_rehearse: bool) -> None:
-    chosen = "jax and (one_full_pass or 16_bit or stay_near or draws_follow or non_finite)"
-    files = (f"tests/test_{name}.py" for name in ("numbers", "sampling", "engine"))
+    chosen = "plain_products or jax and (one_full_pass or 16_bit or draws_follow or non_finite or broken_weight)"
+    files = (f"tests/test_{name}.py" for name in ("numbers", "sampling", "engine", "kernels"))
     result = run("-m", "pytest", "-q", "--tb=line", "-k", chosen, *files, TEST_ON_ACCELERATOR=1)
     say(tests=result.stdout.splitlines()[-8:], status=result.returncode)
 

@@ -16,6 +16,7 @@ from launcher.devices.device import Device
 from launcher.devices.host import Host
 from launcher.engine.peers import Peers
 from launcher.engine.runtime import start_devices
+from launcher.mesh.memory import runtime_bytes
 from launcher.mesh.shapes import Work
 from launcher.spec import ModelSpec
 from launcher.workloads import Workload
@@ -109,8 +110,9 @@ def main() -> None:
     arguments = parser.parse_args()
     device = (cpu_devices() if arguments.rehearse else Host().devices_of("cuda"))[0]
     spec = shape_of(arguments.model, small=arguments.rehearse)
-    if arguments.cap:
-        device = replace(device, free_bytes=int(arguments.cap))
+    if arguments.cap:  # JAX gets what a card of that size would leave it, beside its smaller context
+        small = replace(device, memory_bytes=int(arguments.cap))
+        device = replace(device, free_bytes=small.memory_bytes + runtime_bytes(device) - runtime_bytes(small))
     workloads = tuple(work.within(spec.context) for work in WORKLOADS[: 1 if arguments.cap else None])
     if arguments.part == "limits":
         facts = limits(device, arguments.rehearse)

@@ -66,6 +66,7 @@ def test_both_dialects_describe_the_same_model(tmp_path):
         (YAML + "layers: 5", "line 8.*'layers' is given twice"),
         (YAML + "attention: [linear]", "global and local"),
         (YAML + "format: 2", "upgrade"),
+        (YAML.replace("layers: ", "layers:\xa0"), "no-break spaces"),
         ("a: &x [1]\nb: *x", "line 2.*alias"),
         ("a: !!python/object/apply:os.getcwd []", "not valid YAML"),
         pytest.param("a: " + "[" * 5000, "nested too deeply", id="nesting"),

@@ -1,6 +1,7 @@
 """The CPU kernels against plain JAX, on odd sizes and on other processors' code."""
 
 import platform
+import re
 import sys
 
 import jax
@@ -150,7 +151,19 @@ def test_kernels_built_for_another_processor(setup, settings):
     script = f"from launcher.model.kernels.cpu import target\n{setup}\nimport pytest\nraise SystemExit(pytest.main())"
     start = [sys.executable, "-c", script]
     # Attention has the float32 tile too.
-    chosen = "not (another_processor or jax or plain or int8-float32 or look_up and float32)"
+    chosen = "not (another_processor or avx_512 or jax or plain or int8-float32 or look_up and float32)"
     arguments = [__file__, "-q", "--noconftest", "-p", "no:cacheprovider", "-k", chosen]
     result = launch(*arguments, start=start, cwd=ROOT, status=None, JAX_PLATFORMS="cpu", **settings)
     assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="this is an x86 processor")
+def test_the_integer_tile_compiles_for_avx_512():
+    """It names one of that set's instructions itself. The code is only read, since this machine may lack them."""
+    script = """
+from launcher.model.kernels.cpu.native import target_machine
+from launcher.model.kernels.cpu.source.build import build_module
+print(target_machine().emit_assembly(build_module("linear_int8", target_machine())))
+"""
+    processor = {"NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": "+avx512f,+avx512bw"}
+    assert re.search(r"vpmaddwd.*zmm", launch(start=[sys.executable, "-c", script], **processor).stdout)

@@ -88,11 +88,11 @@ def test_where_nothing_fits_it_says_what_would(tmp_path):
     config = write_json(tmp_path / "config.json", NEO_2_7B)
     result = plan_command("--config", config, "--devices", "gpu-6GiB:1", "--format", "json", status=3)
     assert json.loads(result.stdout)["fits"] is False
-    assert all(words in result.stderr for words in ("GB short", "--precision int8", "more devices: 3 x"))
+    assert all(words in result.stderr for words in ("GB short", "--precision int8", "more devices: 2 x"))
     assert planning(config, "gpu-6GiB:1", precision="int8").facts()["fits"]
-    assert planning(config, "gpu-6GiB:3").facts()["fits"]
+    assert planning(config, "gpu-6GiB:2").facts()["fits"]
     with pytest.raises(DeviceError, match="--context 512"):
-        planning(config, "gpu-11.3GiB:1").require_fit()
+        planning(config, "gpu-11.1GiB:1").require_fit()
     with pytest.raises(DeviceError, match=r"--batch \d"):
         planning(config, "h100:1", batch=500).require_fit()
     arguments = ("--devices", "gpu-6GiB:1", "--precision", "int8", "--output", tmp_path / "new.json")
@@ -254,3 +254,8 @@ def test_the_pod_example_keeps_a_prompt_as_text(tmp_path):
     command = [ROOT / "scripts/example-tpu-pod.sh", "pod", "zone", "it's $(id)"]
     output = subprocess.check_output(command, cwd=tmp_path, env={"PATH": f"{tmp_path}:/usr/bin:/bin"}, text=True)
     assert sorted(output.splitlines()) == [f"a:8476 2 {worker} it's $(id)" for worker in range(2)]
+
+
+def test_gpt_neo_2_7b_is_planned_onto_a_card_of_3_5_gb_in_int8():
+    run = RunOptions("int8", "gpu-3.5GB:1", context=256)
+    assert Planning(Preflight(ModelOptions("gpt-neo-2.7b"), run, True)).facts()["fits"]

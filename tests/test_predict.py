@@ -62,8 +62,9 @@ def test_token_ids_need_no_tokenizer_and_run_on_virtual_devices(tmp_path):
 def test_a_prompt_file_loses_only_its_mark_and_its_last_newline(tiny, model, tmp_path):
     (tmp_path / "a b.txt").write_bytes("\ufeffone\r\ntwo \r\n\r\n".encode())
     arguments = ("predict", "--config", tiny, "--prompt", "~/a b.txt", "--format", "jsonl", "--max-new-tokens", 0)
-    (record,) = records(launch(*arguments, HOME=tmp_path).stdout)
-    assert model.vocabulary.tokenizer.decode(record["prompt_tokens"]) == "one\ntwo \n"
+    result = launch(*arguments, HOME=tmp_path)
+    assert model.vocabulary.tokenizer.decode(records(result.stdout)[0]["prompt_tokens"]) == "one\ntwo \n"
+    assert "b.txt has blank lines or spaces at its end. The model" in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from launcher.devices.device import Platform
+from launcher.devices.device import Device, Platform
 from launcher.mesh.axes import share_size
 from launcher.mesh.shapes import CACHE_BLOCK, WorkShape, round_up
 from launcher.spec import Axis, ModelSpec
@@ -15,6 +15,8 @@ from launcher.storage import asked_storage
 FLOAT32 = 4
 # Python, JAX, the tokenizer and compiled code on the host, as measured; a guess for an accelerator's own context.
 RUNTIME_BYTES: dict[Platform, int] = {"cpu": 300_000_000, "gpu": 500_000_000, "tpu": 250_000_000}
+# CUDA's context grows with the card. PyTorch's users report about 300 MB, and 450 MB on a 48 GB card.
+_SMALL_CARD_BYTES, _SMALL_CARD_RUNTIME = 16 << 30, 300_000_000
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,11 @@ class Footprint:
     def host_peak_while_loading(self) -> int:
         """One tensor as stored and as laid out. On the CPU, the largest comes first, so little else is there."""
         return RUNTIME_BYTES["cpu"] + 2 * self.largest_stored
+
+
+def runtime_bytes(device: Device) -> int:
+    is_small_card = device.platform == "gpu" and device.memory_bytes <= _SMALL_CARD_BYTES
+    return _SMALL_CARD_RUNTIME if is_small_card else RUNTIME_BYTES[device.platform]
 
 
 def format_bytes(count: float) -> str:

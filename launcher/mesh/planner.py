@@ -9,7 +9,7 @@ from launcher.devices.catalogue import Speed, speed_of
 from launcher.devices.device import Device, Platform
 from launcher.errors import DeviceError
 from launcher.mesh.axes import MeshShape
-from launcher.mesh.memory import RUNTIME_BYTES, Footprint, Memory, format_bytes
+from launcher.mesh.memory import Footprint, Memory, format_bytes, runtime_bytes
 from launcher.mesh.shapes import Work, WorkShape
 from launcher.mesh.timing import StepTime, step_time
 
@@ -140,7 +140,7 @@ def _legal_plans(demand: Demand, devices: Sequence[Device], every_device: bool) 
     by_host = sorted(devices, key=lambda device: (device.host, -device.free_bytes))
     hosts = [list(own) for _, own in groupby(by_host, key=lambda device: device.host)]
     speed = min(map(speed_of, {device.kind: device for device in devices}.values()), key=lambda each: each.memory_bytes)
-    runtime = RUNTIME_BYTES[devices[0].platform] // (len(hosts[0]) if devices[0].platform == "cpu" else 1)
+    runtime = max(map(runtime_bytes, devices)) // (len(hosts[0]) if devices[0].platform == "cpu" else 1)
     # Past its head count a model gains little from more shards, as attention is then padding.
     widest = count if every_device else min(count, max(demand.footprint.spec.heads, len(hosts[0])))
     for width in [asked.model] if asked else range(1, widest + 1):
