@@ -127,13 +127,13 @@ def openvino(setup: Setup) -> Generate:
     return generate
 
 
-def openvino_refilling(setup: Setup, sequences: int = BATCH) -> Generate:
+def openvino_refilling(setup: Setup) -> Generate:
     import numpy as np
     import openvino as ov
     import openvino_genai
 
     scheduler = openvino_genai.SchedulerConfig()
-    scheduler.cache_size, scheduler.max_num_seqs = 2, sequences
+    scheduler.cache_size, scheduler.max_num_seqs = 2, BATCH
     loaded = openvino_genai.ContinuousBatchingPipeline(setup.model, scheduler, "CPU", _openvino_settings(setup))
 
     def generate(job: Job) -> Prompts:
@@ -142,10 +142,6 @@ def openvino_refilling(setup: Setup, sequences: int = BATCH) -> Generate:
         return [each.m_generation_ids[0] for each in loaded.generate(inputs, [config] * len(inputs))]
 
     return generate
-
-
-def openvino_refilling_32(setup: Setup) -> Generate:
-    return openvino_refilling(setup, 32)
 
 
 def llama_cpp(setup: Setup) -> Generate:

@@ -25,8 +25,7 @@ LABELS = {
     "ctranslate2": "CTranslate2",
     "openvino": "OpenVINO GenAI",
     "llama_cpp": "llama.cpp",
-    "openvino_refilling": "OpenVINO GenAI, refilling 16",
-    "openvino_refilling_32": "OpenVINO GenAI, refilling 32",
+    "openvino_refilling": "OpenVINO GenAI, refilling",
 }
 
 Ask = Callable[[Job], dict[str, Any]]

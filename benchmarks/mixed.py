@@ -32,8 +32,7 @@ def main(text: Path) -> None:
     print(f"{sum(map(len, prompts))} tokens in, {sum(lengths)} out ({lengths[0]} to {lengths[-1]} each)\n")
     print("| Engine | Seconds | launch's lead | Same tokens |\n|---|---|---|---|")
     print(f"| launch | {seconds:.1f} | | |", flush=True)
-    for engine in ("openvino_refilling", "openvino_refilling_32", "transformers"):
-        entrant = Entrant(engine, MODEL)
+    for entrant in (Entrant("openvino_refilling", MODEL), Entrant("transformers", MODEL)):
         with entrant.running(entrant.converted()) as ask:
             ask(Job(warm_up, 2, end_tokens=ends))
             answer = ask(Job(prompts, MOST_TOKENS, end_tokens=ends))

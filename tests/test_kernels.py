@@ -10,7 +10,7 @@ import pytest
 
 from launcher.devices.cpu import usable_cores
 from launcher.engine.quantising import quantised
-from launcher.model.arrays import Batch, LayerCache, Linear, Norm
+from launcher.model.arrays import Batch, Linear, Norm
 from launcher.model.kernels.cpu.calls import CpuKernels
 from launcher.model.kernels.plain.calls import PlainKernels
 from launcher.model.kernels.plain.products import Arithmetic
@@ -112,10 +112,8 @@ def test_attend_over_random_schedules(head_dim, window, length):
     random, slots, heads, rows = np.random.default_rng(head_dim), 3, 2, 40
     kinds = (*BOTH, lambda: PlainKernels(worth_a_branch=0))
     attends = [jax.jit(kind().attend, static_argnums=(3, 4)) for kind in kinds]
-    caches = [
-        LayerCache(*(np.zeros((slots, heads, *shape), np.float32) for shape in kind().cache_shapes(length, head_dim)))
-        for kind in kinds
-    ]
+    caches = [kind().empty_cache(slots, heads, length, head_dim) for kind in kinds]
+    assert not any(np.any(part) for part in jax.tree.leaves(caches))
     filled = np.zeros(slots, int)
     for _ in range(40):
         owners, positions, starts = [], [], [0]

@@ -47,7 +47,7 @@ Mesh = Annotated[
 Batch = Annotated[
     int | None,
     Option(
-        metavar="N", help="The most sequences at once. Default: 32 or 16 a CPU copy, else 64.", rich_help_panel=_RUN
+        metavar="N", help="The most sequences at once. Default: 16 a copy on the CPU, else 64.", rich_help_panel=_RUN
     ),
 ]
 Context = Annotated[

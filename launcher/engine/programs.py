@@ -16,7 +16,7 @@ from launcher.engine.compile_cache import compile_or_recall
 from launcher.engine.sampling import Choice, RowSettings, Stages, choose_token
 from launcher.mesh.axes import DATA, MODEL, share_size
 from launcher.mesh.shapes import WorkShape
-from launcher.model.arrays import Batch, Cache, LayerCache, Norm, Table, Weights
+from launcher.model.arrays import Batch, Cache, Norm, Table, Weights
 from launcher.model.transformer import Transformer
 
 MOST_STEPS = 8  # in one dispatch
@@ -86,12 +86,8 @@ class Programs:
     def _empty_cache(self, shape: WorkShape) -> Cache:
         spec = self.spec
         heads = share_size(spec, "heads", self.mesh.shape[MODEL]) // spec.head_dim
-
-        def layer(window: int | None) -> LayerCache:
-            parts = self.kernels.cache_shapes(shape.cache_length(window), spec.head_dim)
-            return LayerCache(*(jnp.zeros((shape.slots, heads, *part), self.kernels.cache_type) for part in parts))
-
-        return [None if window == 0 else layer(window) for window in spec.windows]
+        empty = partial(self.kernels.empty_cache, shape.slots, heads)
+        return [None if window == 0 else empty(shape.cache_length(window), spec.head_dim) for window in spec.windows]
 
     def _step(self, first: int, weights: Weights, cache: Cache, batch: Batch) -> tuple[Cache, Array, Array]:
         hidden, cache = self._transformer.hidden_states(weights, cache, batch)

@@ -67,7 +67,7 @@ class Footprint:
     def cache_item_bytes(self, platform: Platform) -> int:
         return FLOAT32 if platform == "cpu" or self.precision == "auto" else 2
 
-    def cache(self, shape: WorkShape, shards: int, platform: Platform) -> int:
+    def _cache(self, shape: WorkShape, shards: int, platform: Platform) -> int:
         head_dim = self.spec.head_dim
         heads = share_size(self.spec, "heads", shards) // head_dim
         positions = sum(count * shape.cache_length(window) for window, count in self.windows.items())
@@ -81,7 +81,7 @@ class Footprint:
         activations = FLOAT32 * (shape.prefill_rows * row + logit_rows * spec.vocab_size)
         return Memory(
             weights=self.weights(shards),
-            cache=self.cache(shape, shards, platform),
+            cache=self._cache(shape, shards, platform),
             activations=activations + (0 if platform == "cpu" else self._scratch(shape, shards, scoring)),
             runtime=runtime,
         )

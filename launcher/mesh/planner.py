@@ -14,8 +14,7 @@ from launcher.mesh.shapes import Work, WorkShape
 from launcher.mesh.timing import StepTime, step_time
 
 # Sequences at once on each copy of the model. Past these, a step is bound by arithmetic.
-_DEFAULT_SLOTS = {"cpu": 32, "gpu": 64, "tpu": 64}
-_SMALL_CPU_CACHE = 10**9  # bytes. The last 16 sequences gain a tenth in speed, which is not worth more.
+_DEFAULT_SLOTS = {"cpu": 16, "gpu": 64, "tpu": 64}
 _USABLE_MEMORY = 0.95  # the rest is for what the estimate misses
 _WORTH_MORE_DEVICES = 1.05  # the estimate cannot tell smaller gains
 _WORTH_A_SKETCH = 100_000_000  # bytes of weights. Fewer stay in the processor's caches, or take less than a dispatch.
@@ -70,9 +69,6 @@ class Plan:
         demand, copies = self.demand, self.mesh.data
         most = -(-demand.batch // copies) if demand.batch else _DEFAULT_SLOTS[self.platform]
         shape = WorkShape.for_work(-(-work.sequences // copies), most, work.longest, demand.context)
-        is_default_on_cpu = not demand.batch and self.platform == "cpu"
-        if is_default_on_cpu and demand.footprint.cache(shape, 1, "cpu") > _SMALL_CPU_CACHE:
-            shape = replace(shape, slots=min(shape.slots, most // 2))
         while shape.slots > 1 and not demand.whole_batch and self.memory(shape, work.scoring).total > budget:
             shape = replace(shape, slots=shape.slots // 2)
         return shape

@@ -42,8 +42,7 @@ class Kernels(Protocol):
     def quantise(self, layer: Linear, storage: Storage, centre: np.ndarray, factor: np.ndarray) -> Any:
         """The arrays that hold (weight - centre) * factor as integers. Both are float32 [inputs]."""
 
-    def cache_shapes(self, length: int, head_dim: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """The shapes of one head's keys and values in one slot."""
+    def empty_cache(self, slots: int, heads: int, length: int, head_dim: int) -> LayerCache: ...
 
     def look_up(self, table: Linear, columns: Array) -> Array:
         """Float32 [len(columns), inputs], with the inputs padded as the storage pads them."""

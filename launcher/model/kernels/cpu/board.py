@@ -10,7 +10,7 @@ ROUNDINGS = {
     for result in STORAGES.values()
     if result.group and not source.group
 }
-KERNELS = ("attend", "normalize", "pack", "narrow", *(f"linear_{name}" for name in STORAGES), *ROUNDINGS)
+KERNELS = ("attend", "normalize", "pack", "narrow", "zeros", *(f"linear_{name}" for name in STORAGES), *ROUNDINGS)
 
 MOST_THREADS = 256
 

@@ -1,6 +1,7 @@
 """The CPU kernels as JAX operations. The order of operands here is the order that each kernel reads."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -50,7 +51,7 @@ class CpuKernels:
         self._code.start_workers(threads)
         self._arena = Arena()
         self.identity = f"{self._code.threads} threads, {LANES} lanes"
-        for kernel in ("pack", "normalize", "attend"):  # now, so that no compiling interrupts the first answer
+        for kernel in ("pack", "normalize", "zeros", "attend"):  # now, so that no compiling interrupts the first answer
             self._code.kernel_index(kernel)
 
     def padded_outputs(self, outputs: int) -> int:
@@ -80,8 +81,14 @@ class CpuKernels:
         self._code.run(f"{layer.storage.name}_to_{storage.name}", job, panels)
         return packed
 
-    def cache_shapes(self, length: int, head_dim: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        return (length // PANEL, head_dim, PANEL), (self.padded_outputs(head_dim) // PANEL, length, PANEL)
+    def empty_cache(self, slots: int, heads: int, length: int, head_dim: int) -> LayerCache:
+        def zeros(*shape: int) -> Array:
+            rows, result = np.array([slots * heads], np.int32), _floats(slots, heads, *shape)
+            # As a pure call, XLA would make one array and copy it.
+            return self._call("zeros", rows, [math.prod(shape)], [], [result], has_side_effect=True)[0]
+
+        panels = self.padded_outputs(head_dim) // PANEL
+        return LayerCache(zeros(length // PANEL, head_dim, PANEL), zeros(panels, length, PANEL))
 
     def look_up(self, table: Linear, columns: Array) -> Array:
         weight, (panel, place) = table.weight, jnp.divmod(columns, PANEL)

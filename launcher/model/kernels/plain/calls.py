@@ -54,8 +54,8 @@ class PlainKernels:
             whole = high << 4 | low & 15
         return whole, scales
 
-    def cache_shapes(self, length: int, head_dim: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        return (length, head_dim), (length, head_dim)
+    def empty_cache(self, slots: int, heads: int, length: int, head_dim: int) -> LayerCache:
+        return LayerCache(*[jnp.zeros((slots, heads, length, head_dim), self.cache_type)] * 2)
 
     def look_up(self, table: Linear, columns: Array) -> Array:
         own = jax.tree.map(lambda part: part[..., columns], table.weight)

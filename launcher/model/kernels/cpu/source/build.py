@@ -7,13 +7,14 @@ import numba
 from llvmlite import binding
 
 from launcher.model.kernels.cpu.board import ROUNDINGS
-from launcher.model.kernels.cpu.source import attention, dispatch, linear, norm, pack, quantise
+from launcher.model.kernels.cpu.source import attention, dispatch, linear, norm, pack, quantise, zeros
 from launcher.storage import STORAGES
 
 _KERNELS: dict[str, Callable[..., int]] = {
     "attend": attention.attend,
     "pack": pack.pack,
     "normalize": norm.normalize,
+    "zeros": zeros.zeros,
     "narrow": quantise.narrow,
     **{f"linear_{name}": linear.linear_kernel(storage) for name, storage in STORAGES.items()},
     **{name: quantise.quantise_kernel(*storages) for name, storages in ROUNDINGS.items()},
