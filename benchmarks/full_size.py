@@ -6,6 +6,7 @@ Run it from the clone as `python benchmarks/full_size.py FOLDER`. It needs 25 GB
 import os
 import re
 import shutil
+import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -65,14 +66,15 @@ def seconds_to_copy(size: int) -> float:
     return (time.perf_counter() - started) * size / (len(copies) << 28)
 
 
-def seconds_to_write(size: int, path: Path) -> float:
-    """Onto the disk itself, as converting must."""
-    started, piece = time.perf_counter(), os.urandom(1 << 24)
-    with path.open("wb") as file:
-        file.writelines([piece] * (size >> 24))
-        os.fsync(file.fileno())
+def seconds_to_duplicate(files: list[Path], copy: Path) -> float:
+    """From the disk and onto it, as converting must."""
+    evict(files)
+    started = time.perf_counter()
+    with copy.open("wb") as written:
+        subprocess.run(["cat", *files], stdout=written, check=True)
+        os.fsync(written.fileno())
     seconds = time.perf_counter() - started
-    path.unlink()
+    copy.unlink()
     return seconds
 
 
@@ -84,17 +86,18 @@ def measure(label: str, folder: Path) -> None:
         evict(files)
         run = launch("predict", "--config", folder, "--devices", "cpu", "--max-new-tokens", 16, "--ignore-eos", "a")
     loading, rate = (float(re.findall(pattern, run.log)[0]) for pattern in (r"loaded in (\S+)", r"(\S+) tokens/s"))
-    writing = seconds_to_write(size, folder / "written")
+    duplicating = seconds_to_duplicate(files, folder / "copy")
+    evict(files)
     converting = launch("convert", "--config", folder, "--to", "safetensors", "--output", folder / "converted")
     print(
         f"| {label} | {size / 1e9:.1f} GB | {reading:.1f} s | {copying:.1f} s | {loading:.1f} s | "
-        f"{run.peak_bytes / 1e9:.1f} GB | {rate} | {writing:.0f} s | "
+        f"{run.peak_bytes / 1e9:.1f} GB | {rate} | {duplicating:.0f} s | "
         f"{converting.seconds:.0f} s, {converting.peak_bytes / 1e9:.1f} GB |"
     )
 
 
 if __name__ == "__main__":
-    print("| Checkpoint | Size | Reading | Copying | Loading | Peak memory | Tokens/s | Writing | To safetensors |")
+    print("| Checkpoint | Size | Reading | Copying | Loading | Peak memory | Tokens/s | Duplicating | To safetensors |")
     print("|---" * 9 + "|")
     for label, write in (("GPT-J-6B, 8 slim shards", write_gpt_j), ("GPT-Neo 2.7B, Mesh TensorFlow", write_gpt_neo)):
         (scratch := Path(sys.argv[1]) / "launch-full-size").mkdir()

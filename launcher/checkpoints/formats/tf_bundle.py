@@ -6,6 +6,7 @@ The index is a LevelDB table whose values are protocol buffers.
 import functools
 import io
 import math
+import threading
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -64,15 +65,17 @@ def _tensor(name: str, entry: dict[int, Any], file: AnyPath, file_size: int) -> 
         raise InputError(f"{file} is cut short: it ends before {name} does. Copy or download it again.")
     require(dtype is None or size == math.prod(shape) * np.dtype(dtype).itemsize, "a tensor's size is wrong")
     plain, verified = mapped_tensor(file, start, shape, dtype or np.uint8), False
+    verifying = threading.Lock()  # or each thread that wants a part would read the whole
 
     def fetch(box: Box) -> list[Piece]:
         nonlocal verified
-        if verified:
+        with verifying:
+            content = None if verified else file_bytes(file, start, start + size)
+            if content is not None and _masked_checksum(content) != entry.get(_CHECKSUM, 0):
+                raise InputError(f"{name} in {file} fails its checksum: it is damaged. Copy or download it again.")
+            verified = True
+        if content is None:
             return plain.fetch(box)
-        content = file_bytes(file, start, start + size)
-        if _masked_checksum(content) != entry.get(_CHECKSUM, 0):
-            raise InputError(f"{name} in {file} fails its checksum: the file is damaged. Copy or download it again.")
-        verified = True
         return [((0,) * len(box), np.asarray(content.view(plain.dtype).reshape(shape)[box]))]
 
     return replace(plain, fetch=fetch)
