@@ -8,6 +8,7 @@ _PADDING = 32  # rows that lie a power of two apart would share the same few cac
 
 def copy_values(source: np.ndarray, target: np.ndarray) -> None:
     """Into an array of the same shape and type, whose rows are contiguous."""
+    assert source.dtype == target.dtype
     source, target = (array.view(f"u{source.itemsize}") for array in (source, target))
     if source.ndim != 2 or source.strides[0] >= source.strides[1]:
         target[...] = source

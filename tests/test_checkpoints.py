@@ -14,9 +14,10 @@ from launcher.checkpoints.containers import Checkpoint
 from launcher.checkpoints.folders import PlainFolder
 from launcher.checks.admission import plan_run
 from launcher.checks.preflight import Preflight
+from launcher.copying import copy_values
 from launcher.options import ModelOptions, RunOptions
 from tests.originals import damaged_versions
-from tests.tiny import END, MERGES, TOKENS, byte_tokenizer, make_tiny, vocabulary
+from tests.tiny import DTYPES, END, MERGES, TOKENS, byte_tokenizer, make_tiny, vocabulary
 from tests.torch_files import save_torch
 
 YAML = f"family: gpt2\nlayers: 2\nheads: 4\nwidth: 48\nvocab_size: {TOKENS}\ncontext: 96\n"
@@ -221,3 +222,14 @@ def test_a_tokenizer_is_never_guessed(tmp_path, tiny):
     assert opened(bare).vocabulary.tokenizer is None
     shutil.copy(tiny.folder / "tokenizer.json", tmp_path / "elsewhere.json")
     assert opened(bare, tokenizer=tmp_path / "elsewhere.json").vocabulary.real_size == TOKENS
+
+
+@pytest.mark.parametrize("dtype", DTYPES.values())
+def test_copying_between_layouts_keeps_every_value(dtype):
+    random = np.random.default_rng(0)
+    for rows, columns in [(1, 1), (513, 257), *random.integers(1, 1200, (5, 2))]:
+        values = random.normal(size=(columns + 3, 2 * rows)).astype(dtype)
+        for source in (values.T[:rows, 3:], values.T[::2, 3:], values):
+            target = np.zeros((len(source), source.shape[1] + 5), dtype)
+            copy_values(source, target[:, 5:])
+            np.testing.assert_array_equal(target, np.pad(source, ((0, 0), (5, 0))))

@@ -1,5 +1,6 @@
 """Batching, compiled shapes, placement and the Python interface."""
 
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -162,6 +163,7 @@ def test_truncate_keeps_the_end(model):
     (prompt,) = random_prompts(5, [200])
     options = {"max_new_tokens": 6, "temperature": 0}
     assert model.generate([prompt], truncate=True, **options) == model.generate([prompt[-90:]], **options)
+    assert model.generate("b" * 10**6 + "c", truncate=True, **options) == model.generate("b" * 89 + "c", **options)
 
 
 def test_calls_may_overlap(model):
@@ -181,6 +183,8 @@ def test_calls_may_overlap(model):
         ([1, 2], {}, "text or a list"),
         (["\ud800"], {}, "not valid Unicode"),
         ([[1] * 97], {}, "--truncate"),
+        (["a" * 10_000], {}, "10,000 characters.*--truncate"),
+        ([functools.reduce(lambda nest, _: [nest], range(10_000), [])], {}, "whole token ids"),
         ([[1] * 90], {"max_new_tokens": 7}, "--max-new-tokens 6"),
         (["a"], {"max_new_tokens": 96, "truncate": True}, "at most 95"),
         (["a"], {"temperature": float("nan")}, "--temperature"),

@@ -83,7 +83,7 @@ def test_gpt_j_6b_lowers_for_accelerators(platform, data, shards, rows):
     weights = Weights(table, None, None, array(["model"], 2, 2048, 32), [layer] * 28, norm, table)
     cache = [LayerCache(*[array(["data", "model"], slots, heads, 2048, 256)] * 2)] * 28
     batch = Batch(*(array(["data"], size, dtype=np.int32) for size in (rows, rows, rows, slots + 1, 1, rows, 1)))
-    programs = Programs(Transformer(spec, PlainKernels()), weights, mesh, 50257)
+    programs = Programs(Transformer(spec, PlainKernels(worth_a_branch=0)), weights, mesh, 50257)
     jitted, arguments = programs.jitted_step(WorkShape(slots, 2048)), (weights, cache, batch)
     if rows == slots:
         per_row, key = array(["data"], rows), array(["data"], rows, 2, dtype=np.uint32)

@@ -94,16 +94,17 @@ def _confirmed(devices: Sequence[Device], started: list[Any]) -> list[Any]:
     return found
 
 
-def choose_kernels(device: Any, precision: str) -> "Kernels":
+def choose_kernels(device: Any, precision: str, width: int) -> "Kernels":
     """For one of JAX's devices."""
     if _uses_cpu_kernels(device.platform):
         from launcher.model.kernels.cpu.calls import CpuKernels
 
         return CpuKernels(usable_cores())
+    from launcher.model.kernels.plain.attention import cache_worth_a_branch
     from launcher.model.kernels.plain.calls import PlainKernels
     from launcher.model.kernels.plain.products import Arithmetic
 
-    return PlainKernels(Arithmetic(native_types(device), precision))
+    return PlainKernels(Arithmetic(native_types(device), precision), cache_worth_a_branch(width))
 
 
 def native_types(device: Any) -> tuple[str, ...]:

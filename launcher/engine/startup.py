@@ -77,12 +77,12 @@ def load_model(
     spec, precision, started = plan.demand.footprint.spec, plan.demand.footprint.precision, time.perf_counter()
     mesh = Mesh(np.array(devices).reshape(plan.mesh.data, -1), (DATA, MODEL))
     with progress("loading") as report:
-        kernels = choose_kernels(mesh.local_devices[0], precision)
+        kernels = choose_kernels(mesh.local_devices[0], precision, spec.width)
         loader = WeightLoader(spec, tensors, precision, Placement(mesh), kernels, peers)
         programs = Programs(Transformer(spec, kernels), loader.load(report), mesh, vocabulary.real_size)
     stored = ", ".join(f"{format_bytes(count)} as {name}" for name, count in loader.bytes_by_type.most_common())
     change = "unchanged" if precision == "auto" else "rounded"
-    arithmetic = "" if precision.startswith("int") else f"; {kernels.cache_type} arithmetic"
+    arithmetic = "" if plan.demand.footprint.is_integer else f"; {kernels.cache_type} arithmetic"
     log.info("precision: %s (weights %s, %s%s)", precision, change, stored, arithmetic)
     log.info("loaded in %.1f s", time.perf_counter() - started)
     return Model(programs, plan, vocabulary, loader.bytes_by_type.total(), peers)

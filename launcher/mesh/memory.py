@@ -10,7 +10,7 @@ from launcher.devices.device import Device, Platform
 from launcher.mesh.axes import share_size
 from launcher.mesh.shapes import CACHE_BLOCK, WorkShape, round_up
 from launcher.spec import Axis, ModelSpec
-from launcher.storage import asked_storage
+from launcher.storage import INT8, asked_storage
 
 FLOAT32 = 4
 # Python, JAX, the tokenizer and compiled code on the host, as measured; a guess for an accelerator's own context.
@@ -37,7 +37,7 @@ class Footprint:
     def __init__(self, spec: ModelSpec, exact_bytes: Mapping[str, int], precision: str) -> None:
         """`exact_bytes` are known to hold each weight of a tensor exactly."""
         self.spec, self.precision, self._exact_bytes = spec, precision, exact_bytes
-        self.windows = Counter(spec.windows)
+        self.windows, self.is_integer = Counter(spec.windows), precision in ("int8", "int4")
         self._groups = Counter[tuple[tuple[Axis, ...], float]]()
         self.largest_stored = 0
         for name, tensor in spec.tensors().items():
@@ -92,8 +92,8 @@ class Footprint:
         heads = share_size(spec, "heads", shards) // spec.head_dim
         scores = 2 * FLOAT32 * shape.prefill_rows * heads * shape.capacity
         logit_rows, vocab = shape.prefill_rows if scoring else shape.slots, share_size(spec, "vocab", shards)
-        if self.precision in ("int8", "int4"):  # a matrix is widened to 16 bits, unless the rows are few
-            widest = max(share_size(spec, "mlp", shards), vocab * min(logit_rows, 32) // 32)
+        if self.is_integer:  # a matrix is widened to 16 bits; for few rows, its groups' sums take less
+            widest = max(share_size(spec, "mlp", shards), vocab * min(2 * logit_rows, INT8.group) // INT8.group)
             return max(scores, 2 * spec.width * widest)
         return max(scores, 3 * FLOAT32 * logit_rows * vocab if self.precision == "auto" else 0)
 

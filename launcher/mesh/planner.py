@@ -54,8 +54,7 @@ class Plan:
     def sketch_bytes(self) -> int:
         """For speculation's copy of the model, which gets them only if they are at most half of what is left."""
         footprint, work, shards = self.demand.footprint, self.demand.work, self.mesh.model
-        is_float = footprint.precision not in ("int8", "int4")
-        if not (self.platform == "cpu" and is_float and footprint.weights(shards) >= _WORTH_A_SKETCH):
+        if self.platform != "cpu" or footprint.is_integer or footprint.weights(shards) < _WORTH_A_SKETCH:
             return 0
         wanted = footprint.as_int8.weights(shards)
         left = self.budget - self.memory(self._shape_within(work, self.budget), work.scoring).total

@@ -68,6 +68,7 @@ class Export:
         return replace(self, tensors=tensors, spec=replace(self.spec, embedding_bias=False))
 
     def type_of(self, tensor: Tensor) -> np.dtype:
+        """A count, such as mesh-transformer-jax's step, keeps its own."""
         return np.dtype(self.dtype if self.dtype and tensor.dtype.kind != "i" else tensor.dtype)
 
     def chunks(self, tensors: Mapping[str, Tensor], encode: Encode | None = None) -> Iterator[Iterator[np.ndarray]]:

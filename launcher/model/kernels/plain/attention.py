@@ -10,12 +10,15 @@ from jax import Array
 from launcher.model.arrays import Batch, LayerCache
 from launcher.model.kernels.plain.products import Arithmetic
 
-# Bytes of one layer's cache. A branch makes a GPU wait for the host, which takes as long as reading a smaller one.
-WORTH_A_BRANCH = 300_000_000
+
+def cache_worth_a_branch(width: int) -> int:
+    """The bytes of one layer's cache from which only its filled part is read. The branch that chooses the part makes
+    a GPU wait for the host, and doubles the time to compile. So the cache must be large, and outweigh the layer."""
+    return max(300_000_000, 64 * width**2)
 
 
 def attend_in_place(
-    queries: Array, cache: LayerCache, batch: Batch, window: int, arithmetic: Arithmetic, worth_a_branch: int
+    queries: Array, cache: LayerCache, batch: Batch, window: int, arithmetic: Arithmetic, worth_a_branch: float
 ) -> Array:
     """For queries [rows, heads, head_dim] whose keys and values are in the cache."""
     slots, _, length, _ = cache.keys.shape
@@ -37,7 +40,7 @@ def attend_in_place(
     if 2 * cache.keys.nbytes < worth_a_branch:
         mixed = attend_decoding(slots, length)
     else:
-        counts, reaches = _quarters(slots), _quarters(length)
+        counts, reaches = _shares(slots, 16, 4, 1), _shares(length, 4, 1)
         latest = jnp.where(jnp.arange(len(queries)) < decoding, batch.positions, 0).max()
         branch = len(reaches) * _first_to_hold(counts, decoding) + _first_to_hold(reaches, latest + 1)
         mixed = jax.lax.switch(branch, [partial(attend_decoding, *sizes) for sizes in product(counts, reaches)])
@@ -52,8 +55,8 @@ def attend_in_place(
     return mixed
 
 
-def _quarters(size: int) -> list[int]:
-    return sorted({-(-size // share) for share in (16, 4, 1)})
+def _shares(size: int, *divisors: int) -> list[int]:
+    return sorted({-(-size // divisor) for divisor in divisors})
 
 
 def _first_to_hold(sizes: list[int], needed: Array) -> Array:

@@ -1,5 +1,6 @@
 """Each operation in plain JAX."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ from jax import Array
 from launcher.copying import copy_values
 from launcher.model.arrays import Batch, LayerCache, Linear, Norm
 from launcher.model.kernels import ACTIVATIONS, Pieces
-from launcher.model.kernels.plain.attention import WORTH_A_BRANCH, attend_in_place
+from launcher.model.kernels.plain.attention import attend_in_place
 from launcher.model.kernels.plain.products import Arithmetic, widened
 from launcher.spec import Activation
 from launcher.storage import Storage
@@ -22,7 +23,7 @@ _EXACT = Arithmetic()
 class PlainKernels:
     spare_rows = 1
 
-    def __init__(self, arithmetic: Arithmetic = _EXACT, worth_a_branch: int = WORTH_A_BRANCH) -> None:
+    def __init__(self, arithmetic: Arithmetic = _EXACT, worth_a_branch: float = math.inf) -> None:
         self._arithmetic, self._worth_a_branch = arithmetic, worth_a_branch
         self.cache_type, self.identity = arithmetic.operand_type, f"plain {arithmetic} {worth_a_branch}"
 
