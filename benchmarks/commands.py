@@ -3,10 +3,7 @@
 Run it from the clone as `python benchmarks/commands.py FOLDER [commands|python|growth]...`. It needs 5 GB there.
 """
 
-import json
-import re
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
@@ -14,15 +11,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
-from measured import Run, launch
-from random_models import random_tensors, shape_of
+from measured import Run, launch, prompt_lines
+from random_models import shape_of, write_shards
+
+sys.path.append(str(Path(__file__).resolve().parent.parent))
 
 import launcher
-from launcher.checkpoints.writers import mtj
-from launcher.checkpoints.writers.export import Export
-from launcher.config.files import bundled_configs, read_config
+from tests.serving import serving
 
 SMALL, LARGE = "gpt2", "gpt2-medium"
 SENTENCE = "Ship {} came in before the storm, and the lighthouse keeper said"
@@ -30,19 +26,12 @@ SENTENCE = "Ship {} came in before the storm, and the lighthouse keeper said"
 
 def write_gpt_j(folder: Path, shards: int, **sizes: int) -> Path:
     spec = replace(shape_of("gpt-j-6b"), **sizes, windows=(None,) * sizes["layers"], rotary_dims=4)
-    spec = replace(spec, mlp_width=4 * spec.width)
-    tensors, config = random_tensors(spec, ml_dtypes.bfloat16), read_config(bundled_configs()["gpt-j-6b"])
-    mtj.write(Export(spec, tensors, config, None, (), folder.name, 1, None, shards), folder)
-    return folder
+    return write_shards(folder, replace(spec, mlp_width=4 * spec.width), shards)
 
 
-def warm(*arguments: object, stdin: str = "") -> Run:
+def warm(*arguments: object) -> Run:
     """The better of two runs, of which the first may compile."""
-    return min((launch(*arguments, stdin=stdin) for _ in range(2)), key=lambda run: run.seconds)
-
-
-def lines(prompts: list[object]) -> str:
-    return "".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts)
+    return min((launch(*arguments) for _ in range(2)), key=lambda run: run.seconds)
 
 
 def cell(run: Run) -> str:
@@ -54,10 +43,8 @@ def row(*cells: object) -> None:
 
 
 def seconds_to_listen(config: str) -> float:
-    started, command = time.perf_counter(), [sys.executable, "-m", "launcher", "serve", "--port=0", "--config", config]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        next(line for line in server.stderr if line.startswith("listening"))
-        server.terminate()
+    started = time.perf_counter()
+    with serving(config):
         return time.perf_counter() - started
 
 
@@ -112,13 +99,13 @@ def growth(folder: Path) -> None:
 
     def runs(name: str, layers: int = 12, shards: int = 8, prompts: int = 1) -> dict[str, Run]:
         model = write_gpt_j(folder / name, shards, layers=layers, heads=80, width=320, vocab_size=800)
-        ids = lines(np.random.default_rng(0).integers(800, size=(prompts, 8)).tolist())
+        ids = prompt_lines(np.random.default_rng(0).integers(800, size=(prompts, 8)).tolist())
         predict = "predict", "--config", model, "--prompts", "-", "--max-new-tokens", 2
         first = launch(*predict, stdin=ids)
         found = {"`predict`": launch(*predict, stdin=ids)}
         if prompts == 1:
             found["`convert`"] = launch("convert", "--config", model, "--to", "safetensors", "--output", model / "out")
-        if re.search("compiling", first.log) and name.startswith("layers"):
+        if "compiling" in first.log and name.startswith("layers"):
             found["`predict`, compiling"] = first
         return found
 

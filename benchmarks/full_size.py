@@ -12,24 +12,19 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 from measured import launch
-from random_models import random_tensors
+from random_models import random_tensors, shape_of, write_shards
 
 sys.path.append(str(Path(__file__).resolve().parent.parent))
 
 from launcher.checkpoints.naming import huggingface_tensors
-from launcher.checkpoints.writers import mtj
-from launcher.checkpoints.writers.export import Export
-from launcher.config.files import bundled_configs, read_config
+from launcher.config.files import read_config
 from tests.originals import NEO_2_7B, mesh_tensorflow_variables, write_bundle, write_json
 
 
 def write_gpt_j(folder: Path) -> None:
-    config = read_config(bundled_configs()["gpt-j-6b"])
-    tensors = random_tensors(config.spec, ml_dtypes.bfloat16)
-    mtj.write(Export(config.spec, tensors, config, None, (), folder.name, 383500, None, 8), folder)
+    write_shards(folder, shape_of("gpt-j-6b"), 8)
 
 
 def write_gpt_neo(folder: Path) -> None:

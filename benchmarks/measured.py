@@ -1,5 +1,6 @@
 """Runs a `launch` command, and gives its time, its peak memory and what it logged."""
 
+import json
 import subprocess
 import sys
 import time
@@ -19,6 +20,10 @@ import resource, subprocess, sys
 subprocess.run([sys.executable, "-m", "launcher", *sys.argv[1:]], stdout=subprocess.DEVNULL, check=True)
 print(1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
+
+
+def prompt_lines(prompts: list[list[int]]) -> str:
+    return "".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts)
 
 
 def launch(*arguments: object, stdin: str = "") -> Run:

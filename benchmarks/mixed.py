@@ -8,7 +8,7 @@ from pathlib import Path
 
 from engines import Job
 from entrants import Entrant, passages, tokenizer_of
-from measured import launch
+from measured import launch, prompt_lines
 
 MODEL, PROMPTS, MOST_TOKENS = "gpt-neo-125m", 200, 128
 
@@ -25,7 +25,7 @@ def main(text: Path) -> None:
         given, made = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
         options = "--devices", "cpu", "--temperature", 0, "--stop", "\n", "--max-new-tokens", MOST_TOKENS, "--overwrite"
         for batch in (warm_up, prompts):
-            given.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in batch))
+            given.write_text(prompt_lines(batch))
             seconds = launch("predict", "--config", MODEL, "--prompts", given, "--output", made, *options).seconds
         ours = [json.loads(line)["tokens"] for line in made.read_text("utf-8").splitlines()]
     lengths = sorted(map(len, ours))

@@ -1,10 +1,9 @@
 """The planner's memory estimate beside the measured peak, and its own speed on the configs given as arguments."""
 
-import json
 import sys
 import time
 
-from measured import launch
+from measured import launch, prompt_lines
 
 from launcher.checks.planning import Planning
 from launcher.checks.preflight import Preflight
@@ -18,7 +17,7 @@ def facts(config: str, **options: object) -> dict:
 def compare_memory(model: str, batch: int, context: int) -> None:
     # One prompt fills the context, which sizes the cache of them all.
     prompts = [[464] * (context - 4), *[[464, 3290]] * (batch - 1)]
-    lines = "".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts)
+    lines = prompt_lines(prompts)
     options = ("--config", model, "--devices", "cpu", "--batch", batch, "--context", context)
     peak = [launch("predict", *options, "--prompts", "-", stdin=lines).peak_bytes for _ in range(2)][-1]
     estimate = facts(model, devices="cpu", batch=batch, context=context)["bytes_per_device"]

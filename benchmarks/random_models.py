@@ -6,10 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from launcher.checkpoints.naming import huggingface_tensors
 from launcher.checkpoints.tensor import Tensor, sliceable
+from launcher.checkpoints.writers import mtj
+from launcher.checkpoints.writers.export import Export
 from launcher.checks.fit import fitting_plan
 from launcher.checks.prompts import Vocabulary
 from launcher.config.files import bundled_configs, read_config
@@ -41,6 +44,13 @@ def random_tensors(spec: ModelSpec, dtype: type) -> dict[str, Tensor]:
         return sliceable(Path(), shape, dtype, np.ndarray(shape, dtype, pool, 0, strides).__getitem__)
 
     return {name: tensor(name, described.shape) for name, described in spec.tensors().items()}
+
+
+def write_shards(folder: Path, spec: ModelSpec, shards: int) -> Path:
+    """A GPT-J, as mesh-transformer-jax's slim checkpoint."""
+    tensors, config = random_tensors(spec, ml_dtypes.bfloat16), read_config(bundled_configs()["gpt-j-6b"])
+    mtj.write(Export(spec, tensors, config, None, (), folder.name, 383500, None, shards), folder)
+    return folder
 
 
 def plan_for(spec: ModelSpec, tensors: Mapping[str, Tensor], precision: str, device: Device, work: Work) -> Plan:

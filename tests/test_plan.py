@@ -257,5 +257,4 @@ def test_the_pod_example_keeps_a_prompt_as_text(tmp_path):
 
 
 def test_gpt_neo_2_7b_is_planned_onto_a_card_of_3_5_gb_in_int8():
-    run = RunOptions("int8", "gpu-3.5GB:1", context=256)
-    assert Planning(Preflight(ModelOptions("gpt-neo-2.7b"), run, True)).facts()["fits"]
+    assert planning("gpt-neo-2.7b", "gpu-3.5GB:1", precision="int8", context=256).facts()["fits"]

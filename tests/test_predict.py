@@ -63,7 +63,8 @@ def test_a_prompt_file_loses_only_its_mark_and_its_last_newline(tiny, model, tmp
     (tmp_path / "a b.txt").write_bytes("\ufeffone\r\ntwo \r\n\r\n".encode())
     arguments = ("predict", "--config", tiny, "--prompt", "~/a b.txt", "--format", "jsonl", "--max-new-tokens", 0)
     result = launch(*arguments, HOME=tmp_path)
-    assert model.vocabulary.tokenizer.decode(records(result.stdout)[0]["prompt_tokens"]) == "one\ntwo \n"
+    (record,) = records(result.stdout)
+    assert model.vocabulary.tokenizer.decode(record["prompt_tokens"]) == "one\ntwo \n"
     assert "b.txt has blank lines or spaces at its end. The model" in result.stderr
 
 

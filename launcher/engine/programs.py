@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from launcher.engine.compile_cache import compile_or_recall
 from launcher.engine.sampling import Choice, RowSettings, Stages, choose_token
-from launcher.mesh.axes import DATA, MODEL, share_size
+from launcher.mesh.axes import DATA, MODEL, share_heads
 from launcher.mesh.shapes import WorkShape
 from launcher.model.arrays import Batch, Cache, Norm, Table, Weights
 from launcher.model.transformer import Transformer
@@ -85,8 +85,7 @@ class Programs:
 
     def _empty_cache(self, shape: WorkShape) -> Cache:
         spec = self.spec
-        heads = share_size(spec, "heads", self.mesh.shape[MODEL]) // spec.head_dim
-        empty = partial(self.kernels.empty_cache, shape.slots, heads)
+        empty = partial(self.kernels.empty_cache, shape.slots, share_heads(spec, self.mesh.shape[MODEL]))
         return [None if window == 0 else empty(shape.cache_length(window), spec.head_dim) for window in spec.windows]
 
     def _step(self, first: int, weights: Weights, cache: Cache, batch: Batch) -> tuple[Cache, Array, Array]:

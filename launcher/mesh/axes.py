@@ -48,6 +48,10 @@ def share_size(spec: ModelSpec, axis: Axis, shards: int) -> int:
     return -(-size // (unit * shards)) * unit
 
 
+def share_heads(spec: ModelSpec, shards: int) -> int:
+    return share_size(spec, "heads", shards) // spec.head_dim
+
+
 def share_slice(spec: ModelSpec, axis: Axis, shards: int, shard: int) -> slice:
     size = share_size(spec, axis, shards)
     return slice(None) if MESH_AXIS[axis] is None else slice(shard * size, (shard + 1) * size)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from launcher.devices.device import Device, Platform
-from launcher.mesh.axes import share_size
+from launcher.mesh.axes import share_heads, share_size
 from launcher.mesh.shapes import CACHE_BLOCK, WorkShape, round_up
 from launcher.spec import Axis, ModelSpec
 from launcher.storage import INT8, asked_storage
@@ -68,8 +68,7 @@ class Footprint:
         return FLOAT32 if platform == "cpu" or self.precision == "auto" else 2
 
     def _cache(self, shape: WorkShape, shards: int, platform: Platform) -> int:
-        head_dim = self.spec.head_dim
-        heads = share_size(self.spec, "heads", shards) // head_dim
+        heads, head_dim = share_heads(self.spec, shards), self.spec.head_dim
         positions = sum(count * shape.cache_length(window) for window, count in self.windows.items())
         value_dim = round_up(head_dim, CACHE_BLOCK) if platform == "cpu" else head_dim
         return self.cache_item_bytes(platform) * shape.slots * heads * positions * (head_dim + value_dim)
@@ -89,8 +88,7 @@ class Footprint:
     def _scratch(self, shape: WorkShape, shards: int, scoring: bool) -> int:
         """The most that plain JAX holds beyond the CPU kernels: a layer's scores, or one product's parts."""
         spec = self.spec
-        heads = share_size(spec, "heads", shards) // spec.head_dim
-        scores = 2 * FLOAT32 * shape.prefill_rows * heads * shape.capacity
+        scores = 2 * FLOAT32 * shape.prefill_rows * share_heads(spec, shards) * shape.capacity
         logit_rows, vocab = shape.prefill_rows if scoring else shape.slots, share_size(spec, "vocab", shards)
         if self.is_integer:  # a matrix is widened to 16 bits; for few rows, its groups' sums take less
             widest = max(share_size(spec, "mlp", shards), vocab * min(2 * logit_rows, INT8.group) // INT8.group)

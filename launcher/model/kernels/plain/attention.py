@@ -29,13 +29,14 @@ def attend_in_place(
     def attend_decoding(count: int, reach: int) -> Array:
         """The first `count` rows, within the first `reach` positions."""
         keys, values, owners = cache.keys[:, :, :reach], cache.values[:, :, :reach], batch.slots[:count]
-        if count < slots:
-            rows, keys, values = jnp.arange(count), keys.at[owners].get(mode="clip"), values.at[owners].get(mode="clip")
+        if count < slots:  # each row's slot is gathered
+            rows, places = jnp.arange(count), jnp.arange(len(queries))
+            keys, values = keys.at[owners].get(mode="clip"), values.at[owners].get(mode="clip")
         else:  # the queries move to their slots, and the cache stays
-            owners = jnp.where(jnp.arange(len(owners)) < decoding, owners, slots)
-            rows = jnp.zeros(slots, jnp.int32).at[owners].set(jnp.arange(len(owners)), mode="drop")
+            owners = jnp.where(jnp.arange(slots) < decoding, owners, slots)
+            rows, places = jnp.zeros(slots, jnp.int32).at[owners].set(jnp.arange(slots), mode="drop"), batch.slots
         mixed = jax.vmap(attend_slot)(queries[rows, None], batch.positions[rows, None], keys, values)
-        return mixed.at[jnp.arange(len(queries)) if count < slots else batch.slots, 0].get(mode="clip")
+        return mixed.at[places, 0].get(mode="clip")
 
     if 2 * cache.keys.nbytes < worth_a_branch:
         mixed = attend_decoding(slots, length)
