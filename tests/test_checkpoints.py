@@ -95,11 +95,9 @@ def test_a_damaged_pytorch_file_is_refused_or_stays_in_bounds(tmp_path, legacy):
     save_torch({"a": np.ones((2, 3), "f"), "b": np.ones(4, "f")}, path, legacy)
     for _ in damaged_versions(path, 2000):
         try:
-            tensors = headers(path)
+            assert all(tensor.read().shape == tensor.shape for tensor in headers(path).values())
         except InputError:
             refused += 1
-        else:
-            assert all(tensor.read().shape == tensor.shape for tensor in tensors.values())
     assert refused > 500
 
 

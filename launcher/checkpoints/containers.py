@@ -1,6 +1,6 @@
 """A checkpoint's files, each opened by the reader that recognises its content."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -8,6 +8,7 @@ from typing import Literal
 from launcher.checkpoints.folders import Folder, PlainFolder
 from launcher.checkpoints.formats import flax, keras, mtj_shards, orbax, pytorch, safetensors, tf_bundle
 from launcher.checkpoints.formats.damage import damage_explained, require_few
+from launcher.checkpoints.pinned import PinnedFiles
 from launcher.checkpoints.remote import AnyPath
 from launcher.checkpoints.tensor import Tensor
 from launcher.config.files import read_mapping
@@ -26,6 +27,7 @@ class Checkpoint:
     name: str  # of a weight file or the index of several; empty where the whole folder is the checkpoint
     layout: Literal["files", "mtj", "orbax"] = "files"
     step: int | None = None
+    files: PinnedFiles = field(default_factory=PinnedFiles, init=False, compare=False)  # filled by `tensors`
 
     def __str__(self) -> str:
         return f"{self.folder}/{self.name}".removesuffix("/")
@@ -48,10 +50,10 @@ class Checkpoint:
         if self.layout != "files":
             assert isinstance(self.folder, PlainFolder)
             with damage_explained(self.folder):
-                return _FOLDER_READERS[self.layout](self.folder.path)
+                return _FOLDER_READERS[self.layout](self.folder.path, self.files)
         tensors: dict[str, Tensor] = {}
         for file in map(self.folder.file, self._file_names()):
-            for name, tensor in _read_file(file).items():
+            for name, tensor in _read_file(file, self.files).items():
                 if (first := tensors.setdefault(name, tensor)) is not tensor:
                     raise InputError(f"{brief(name)} is in both {first.file} and {file}: they are of different saves.")
             with damage_explained(self):
@@ -77,9 +79,10 @@ def is_recognised(file: AnyPath) -> bool:
     return any(reader.recognises(start) for reader in _READERS)
 
 
-def _read_file(file: AnyPath) -> dict[str, Tensor]:
-    with damage_explained(file):
-        with file.open("rb") as opened:
+def _read_file(path: AnyPath, files: PinnedFiles) -> dict[str, Tensor]:
+    with damage_explained(path):
+        file = files[path]
+        with file.open() as opened:
             start = opened.read(_START_BYTES)
         if start.startswith(b"version https://git-lfs"):
             raise InputError(f"{file} is a Git LFS pointer, not the weights. Run `git lfs pull` in its repository.")
@@ -87,8 +90,8 @@ def _read_file(file: AnyPath) -> dict[str, Tensor]:
             raise InputError(
                 f"{file} is a web page, not the weights. Download it again from the file's direct address."
             )
-        if file.name.endswith(tf_bundle.SUFFIX) or tf_bundle.is_index(file):
-            return tf_bundle.read_headers(file)
+        if path.name.endswith(tf_bundle.SUFFIX) or tf_bundle.is_index(file):
+            return tf_bundle.read_headers(file, files)
         for reader in _READERS:
             if reader.recognises(start):
                 tensors: dict[str, Tensor] = reader.read_headers(file)

@@ -1,5 +1,6 @@
 """gs://, s3:// and https:// files, behind the few methods of `Path` that the readers use."""
 
+import hashlib
 import io
 import posixpath
 import time
@@ -14,6 +15,7 @@ from launcher.errors import InputError, LaunchError, brief
 T = TypeVar("T")
 _EXTRAS = {"gs": "gcs", "s3": "s3", "https": "http", "http": "http"}
 _PAUSES = (0.2, 1.0, 3.0)  # seconds before each further try
+_SAMPLE_BYTES = 256
 _FILE_ENDINGS = (".json", ".yaml", ".safetensors", ".bin", ".h5", ".msgpack", ".index", ".pt", ".pth")
 
 
@@ -66,6 +68,19 @@ class RemotePath:
         except FileNotFoundError:
             return None
         return None if info["type"] == "directory" else info["size"]
+
+    def version(self) -> tuple[int, str]:
+        """The file's size now, and a mark that any other content would change."""
+        self.fs.invalidate_cache(self.url)  # or a bucket's earlier listing would answer
+        info = self._tried(lambda: self.fs.info(self.url))
+        size = info["size"]
+        if info["type"] == "directory" or size is None:
+            raise FileNotFoundError(2, "No such file", self.url)
+        if tag := info.get("generation") or info.get("ETag"):
+            return size, str(tag)
+        # Some web servers give only a date, in whole seconds, or nothing.
+        sample = self.read_range(size // 2, min(size, size // 2 + _SAMPLE_BYTES))
+        return size, f"{info.get('Last-Modified')} {hashlib.sha256(sample).hexdigest()}"
 
     def is_file(self) -> bool:
         return not self.listed_as_folder and self.size is not None

@@ -1,11 +1,9 @@
 """A tensor whose header is known and whose bytes are not yet read. Slicing and joining read nothing."""
 
 import math
-import mmap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
 import ml_dtypes  # noqa: F401 - teaches NumPy the name bfloat16
@@ -40,7 +38,10 @@ class Tensor:
         return pieces[0][1] if len(pieces) == 1 else self._assembled(pieces)
 
     def read_in_rows(self) -> np.ndarray:
-        pieces = self.pieces()
+        return self.in_rows(self.pieces())
+
+    def in_rows(self, pieces: list[Piece]) -> np.ndarray:
+        """Its own pieces, as one array in row-major order."""
         return pieces[0][1] if len(pieces) == 1 and pieces[0][1].flags.c_contiguous else self._assembled(pieces)
 
     def _assembled(self, pieces: list[Piece]) -> np.ndarray:
@@ -120,32 +121,8 @@ def rounded(array: np.ndarray, dtype: str, name: str) -> np.ndarray:
 
 def same_values(first: Tensor, second: Tensor) -> bool:
     """One row is compared first, since tensors that differ mostly do so at once."""
-    pairs = zip((first[:1], *first.chunks()), (second[:1], *second.chunks()), strict=True)
+    rows = first[:1].read(), second[:1].read()  # kept, so that a tensor read whole for its checksum stays at hand
+    if not np.array_equal(*rows):
+        return False
+    pairs = zip(first.chunks(), second.chunks(), strict=True)
     return all(np.array_equal(ours.read(), theirs.read()) for ours, theirs in pairs)
-
-
-def file_bytes(file: AnyPath, start: int, stop: int) -> np.ndarray:
-    """A local file is mapped, not copied, and its pages leave our memory with the array."""
-    if not isinstance(file, Path):
-        return np.frombuffer(file.read_range(start, stop), np.uint8)
-    try:
-        with file.open("rb") as opened:
-            content = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
-        return np.frombuffer(content, np.uint8, stop - start, start)
-    except (OSError, ValueError) as error:
-        raise InputError(f"{file} changed or became unreadable while loading: {error}.") from None
-
-
-def mapped_tensor(
-    file: AnyPath, offset: int, shape: Sequence[int], dtype: Any, strides: Sequence[int] | None = None
-) -> Tensor:
-    """Raw values at an offset, by default in row-major order."""
-    item = np.dtype(dtype).itemsize
-    steps = tuple(strides or (item * math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
-
-    def read(box: Box) -> np.ndarray:
-        start = offset + sum(part.start * step for part, step in zip(box, steps, strict=True))
-        stop = offset + item + sum((part.stop - 1) * step for part, step in zip(box, steps, strict=True))
-        return np.ndarray([part.stop - part.start for part in box], dtype, file_bytes(file, start, stop), 0, steps)
-
-    return sliceable(file, shape, dtype, read)

@@ -45,7 +45,7 @@ class WeightLoader:
 
     def load(self, on_progress: Callable[[float], None]) -> Weights:
         spec = self._spec
-        # The tables go first: the largest tensors are mapped while little else is in memory.
+        # The tables go first: the largest tensors are read while little else is in memory.
         tied = spec.tied_head or all(self._peers.gather(self._head_repeats_embedding()))
         embedding = self._table("embedding", biases=["head"] if tied else [])
         head = None if tied else self._table("head", biases=["head"])

@@ -7,9 +7,10 @@ from typing import IO, Any
 
 import numpy as np
 
+from launcher.checkpoints.extent import stored_tensor
 from launcher.checkpoints.formats.damage import require, require_counts, require_few
-from launcher.checkpoints.remote import AnyPath, size_of
-from launcher.checkpoints.tensor import Tensor, joined, mapped_tensor, sliceable
+from launcher.checkpoints.pinned import PinnedFile
+from launcher.checkpoints.tensor import Tensor, joined, sliceable
 
 _MAPS, _LISTS = {*range(0x80, 0x90), 0xDE, 0xDF}, {*range(0x90, 0xA0), 0xDC, 0xDD}
 _LENGTH_BYTES = {0xC7: 1, 0xC8: 2, 0xC9: 4}  # after each code of an extension
@@ -24,14 +25,14 @@ def recognises(start: bytes) -> bool:
     )
 
 
-def read_headers(file: AnyPath) -> dict[str, Tensor]:
+def read_headers(file: PinnedFile) -> dict[str, Tensor]:
     return parameters_of({name: leaf for name, leaf in read_leaves(file).items() if isinstance(leaf, Tensor)})
 
 
-def read_leaves(file: AnyPath) -> dict[str, Any]:
+def read_leaves(file: PinnedFile) -> dict[str, Any]:
     """By dotted path."""
-    with file.open("rb") as opened:
-        return dict(_flattened("", _read_value(file, opened, size_of(file), itertools.count())))
+    with file.open() as opened:
+        return dict(_flattened("", _read_value(file, opened, file.size, itertools.count())))
 
 
 def parameters_of(leaves: dict[str, Any]) -> dict[str, Any]:
@@ -60,7 +61,7 @@ def _flattened(path: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield from _flattened(f"{path}.{key}" if path else str(key), child)
 
 
-def _read_value(file: AnyPath, opened: IO[bytes], size: int, seen: Iterator[int]) -> Any:
+def _read_value(file: PinnedFile, opened: IO[bytes], size: int, seen: Iterator[int]) -> Any:
     import msgpack
 
     require_few(next(seen) // 2)  # an entry is a key and a value
@@ -80,7 +81,7 @@ def _read_value(file: AnyPath, opened: IO[bytes], size: int, seen: Iterator[int]
             require_counts(*shape)
             data = start + body + unpacker.tell() + 1 + _BIN_LENGTH_BYTES[head[body + unpacker.tell()]]
             require(not dtype.hasobject and end - data == math.prod(shape) * dtype.itemsize, "an array's size is wrong")
-            return mapped_tensor(file, data, shape, dtype)
+            return stored_tensor(file, data, shape, dtype)
         unpacker.feed(head)
         read = (
             unpacker.read_map_header

@@ -4,9 +4,10 @@ import itertools
 import re
 from typing import Any
 
-from launcher.checkpoints.formats.damage import require, require_few
-from launcher.checkpoints.remote import AnyPath, size_of
-from launcher.checkpoints.tensor import Box, Tensor, mapped_tensor, sliceable
+from launcher.checkpoints.extent import stored_tensor
+from launcher.checkpoints.formats.damage import damage_explained, require, require_few
+from launcher.checkpoints.pinned import PinnedFile
+from launcher.checkpoints.tensor import Box, Tensor, sliceable
 
 # What comes before this varies with the version of TensorFlow.
 _TAIL = re.compile(r"(?:^|/)((?:h_\._\d+/.+|wte|wpe|ln_f|lm_head|multiple_choice_head/.+)/\w+):0$")
@@ -16,7 +17,7 @@ def recognises(start: bytes) -> bool:
     return start.startswith(b"\x89HDF")
 
 
-def read_headers(file: AnyPath) -> dict[str, Tensor]:
+def read_headers(file: PinnedFile) -> dict[str, Tensor]:
     import h5py
 
     tensors, seen = {}, itertools.count()
@@ -31,15 +32,17 @@ def read_headers(file: AnyPath) -> dict[str, Tensor]:
         name = tail[1].replace("_._", ".").replace("/", ".") if tail else path
         require(name not in tensors, f"it has {name} twice")
         if (offset := dataset.id.get_offset()) is None:  # chunked, and perhaps compressed
-            tensors[name] = sliceable(file, dataset.shape, dataset.dtype, lambda box: read_chunked(path, box))
+            tensors[name] = sliceable(file.path, dataset.shape, dataset.dtype, lambda box: read_chunked(path, box))
         else:
-            require(offset + dataset.nbytes <= size_of(file), "it ends before its tensors do")
-            tensors[name] = mapped_tensor(file, offset, dataset.shape, dataset.dtype)
+            require(offset + dataset.nbytes <= file.size, "it ends before its tensors do")
+            tensors[name] = stored_tensor(file, offset, dataset.shape, dataset.dtype)
 
     def read_chunked(path: str, box: Box) -> Any:
-        with file.open("rb") as opened, h5py.File(opened, "r") as store:
-            return store[path][box]
+        with damage_explained(file), file.open() as opened, h5py.File(opened, "r") as store:
+            values = store[path][box]  # HDF5 verifies a chunk's checksum, if it has one
+        file.require_unchanged()
+        return values
 
-    with file.open("rb") as opened, h5py.File(opened, "r") as store:
+    with file.open() as opened, h5py.File(opened, "r") as store:
         store.visititems(visit)  # it follows no link out of the file
     return tensors

@@ -12,13 +12,16 @@ from typing import IO, Literal
 import ml_dtypes
 import numpy as np
 
+from launcher.checkpoints.extent import stored_tensor
 from launcher.checkpoints.formats.damage import damage_explained, require, require_counts
-from launcher.checkpoints.formats.zips import member_extent, members_of
-from launcher.checkpoints.remote import AnyPath, size_of
-from launcher.checkpoints.tensor import Tensor, joined, mapped_tensor, sliceable
+from launcher.checkpoints.formats.zips import entries_of, locate_member
+from launcher.checkpoints.pinned import PinnedFile, PinnedFiles
+from launcher.checkpoints.remote import AnyPath
+from launcher.checkpoints.tensor import Tensor, joined, sliceable
 from launcher.errors import InputError
 
 FILES = 16
+_NPY_MAGIC = np.lib.format.magic(1, 0)
 # How the shards' copies make one tensor: joined along an axis, summed, or shard 0's alone, as only that one learns.
 Merge = Literal[0, 1, "sum", "first"]
 _LAYER: dict[str, Merge] = {
@@ -50,8 +53,8 @@ def count_shards(step: AnyPath) -> int:
     return next(shard for shard in itertools.count() if not (step / f"shard_{shard}" / "0.npz").is_file())
 
 
-def read_headers(step: AnyPath) -> dict[str, Tensor]:
-    shards = [_parameters(step / f"shard_{shard}") for shard in range(max(1, count_shards(step)))]
+def read_headers(step: AnyPath, files: PinnedFiles) -> dict[str, Tensor]:
+    shards = [_parameters(step / f"shard_{shard}", files) for shard in range(max(1, count_shards(step)))]
     first = shards[0]
     layers, extra = divmod(len(first) - 6, len(_LAYER))
     learned_positions = extra == 1 and len(first[0].shape) == 2
@@ -85,38 +88,39 @@ def _merged(copies: Sequence[Tensor], merge: Merge) -> Tensor:
     return joined(copies, merge)
 
 
-def _parameters(shard: AnyPath) -> list[Tensor]:
+def _parameters(shard: AnyPath, files: PinnedFiles) -> list[Tensor]:
     """They come just before the last leaf, the step. A full list starts with a count and both of Adam's moments."""
-    files = [shard / f"{number}.npz" for number in range(FILES)]
     members = []
-    for file in files:
-        with damage_explained(file), file.open("rb") as opened:
-            listed = members_of(opened)
-            members += [(file, member) for member in sorted(listed, key=lambda member: int(member.filename[4:-4]))]
+    for path in (shard / f"{number}.npz" for number in range(FILES)):
+        with damage_explained(path), files[path].open() as opened:
+            entries = sorted(entries_of(opened), key=lambda entry: int(entry.filename[4:-4]))
+        members += [(files[path], entry) for entry in entries]
     is_full = not next(_leaves(members[:1])).shape
     count = (len(members) - 3) // 3 if is_full else len(members) - 1
     return list(_leaves(members[-count - 1 : -1]))
 
 
-def _leaves(members: list[tuple[AnyPath, zipfile.ZipInfo]]) -> Iterator[Tensor]:
+def _leaves(members: list[tuple[PinnedFile, zipfile.ZipInfo]]) -> Iterator[Tensor]:
     require(members, "it holds no parameters")
     for file, own in itertools.groupby(members, key=lambda member: member[0]):
-        with damage_explained(file), file.open("rb") as opened:
+        with damage_explained(file), file.open() as opened:
             leaves = [_leaf(file, opened, member) for _, member in own]
         yield from leaves
 
 
-def _leaf(file: AnyPath, opened: IO[bytes], member: zipfile.ZipInfo) -> Tensor:
-    start, length = member_extent(file, opened, member)
-    opened.seek(start)
-    require(np.lib.format.read_magic(opened) == (1, 0), "an array has an unknown header")
-    header_length = opened.read(2)
-    shape, column_major, dtype = _described(header_length + opened.read(int.from_bytes(header_length, "little")))
+def _leaf(file: PinnedFile, opened: IO[bytes], entry: zipfile.ZipInfo) -> Tensor:
+    member = locate_member(file, opened, entry)
+    opened.seek(member.start)
+    header = opened.read(len(_NPY_MAGIC) + 2)
+    require(header.startswith(_NPY_MAGIC), "an array has an unknown header")
+    header += opened.read(int.from_bytes(header[-2:], "little"))
+    shape, column_major, dtype = _described(header.removeprefix(_NPY_MAGIC))
+    checksum = member.checksum and member.checksum.after(header)
     end = opened.tell() + math.prod(shape) * dtype.itemsize
-    require(not dtype.hasobject and end == start + length <= size_of(file), "an array's size is wrong")
+    require(not dtype.hasobject and end == member.start + member.length <= file.size, "an array's size is wrong")
     if column_major:
-        return mapped_tensor(file, opened.tell(), shape[::-1], dtype).transposed()
-    return mapped_tensor(file, opened.tell(), shape, dtype)
+        return stored_tensor(file, opened.tell(), shape[::-1], dtype, checksum=checksum).transposed()
+    return stored_tensor(file, opened.tell(), shape, dtype, checksum=checksum)
 
 
 @functools.lru_cache(64)  # thousands of leaves share a few headers, which NumPy parses as Python

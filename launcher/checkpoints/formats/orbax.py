@@ -2,13 +2,15 @@
 
 import json
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from launcher.checkpoints.formats import flax
 from launcher.checkpoints.formats.damage import damage_explained, require
+from launcher.checkpoints.pinned import PinnedFile, PinnedFiles
 from launcher.checkpoints.remote import AnyPath
 from launcher.checkpoints.tensor import Box, Tensor, sliceable
 
@@ -17,18 +19,23 @@ UNFINISHED = ".orbax-checkpoint-tmp"
 _DRIVERS = {".zarray": "zarr", "zarr.json": "zarr3"}
 
 
-def read_headers(folder: AnyPath) -> dict[str, Tensor]:
+def read_headers(folder: AnyPath, files: PinnedFiles) -> dict[str, Tensor]:
     import tensorstore
 
     base = {"driver": "file", "path": f"{folder.resolve()}/"} if isinstance(folder, Path) else f"{folder}/"
     context = tensorstore.Context()  # shared, so that the store's tree is read once
     is_ocdbt = (folder / "manifest.ocdbt").is_file()
+    # OCDBT never rewrites a data file, so its manifest stands for the version of them all.
+    manifest = [files[folder / "manifest.ocdbt"]] if is_ocdbt else []
     store = tensorstore.KvStore.open({"driver": "ocdbt", "base": base} if is_ocdbt else base, context=context).result()
     listed = [key.decode() for key in store.list().result()] if is_ocdbt else _files_under(folder)
     keys = [key.partition("/") for key in listed]
-    chunk_counts = Counter(name for name, _, rest in keys if rest and rest not in _DRIVERS)
+    chunks = defaultdict(list)  # by array
+    for name, _, rest in keys:
+        if rest and rest not in _DRIVERS:
+            chunks[name].append(folder / name / rest)
     # Older versions kept replicated arrays in this file, and a placeholder for each of the others.
-    leaves = flax.read_leaves(folder / "checkpoint") if (folder / "checkpoint").is_file() else {}
+    leaves = flax.read_leaves(files[folder / "checkpoint"]) if (folder / "checkpoint").is_file() else {}
     leaves |= {name: (name, _DRIVERS[rest]) for name, _, rest in keys if rest in _DRIVERS}
     keeps_zeros = _keeps_chunks_of_zeros(folder)
 
@@ -38,18 +45,25 @@ def read_headers(folder: AnyPath) -> dict[str, Tensor]:
         ).result()
         # A missing chunk would read as zeros, with no error.
         grid = zip(array.shape, array.chunk_layout.write_chunk.shape or (), strict=True)
-        is_whole = chunk_counts[name] >= math.prod(-(-size // (chunk or 1)) for size, chunk in grid)
+        is_whole = len(chunks[name]) >= math.prod(-(-size // (chunk or 1)) for size, chunk in grid)
         require(is_whole or not (keeps_zeros or array.fill_value is None), f"{name} lacks some of its chunks")
 
-        def read(box: Box) -> Any:
-            with damage_explained(folder):
-                return array[box].read().result()
-
-        return sliceable(folder, array.shape, array.dtype.numpy_dtype, read)
+        pinned = manifest or [files[chunk] for chunk in chunks[name]]
+        return sliceable(folder, array.shape, array.dtype.numpy_dtype, partial(_read, folder, array, pinned))
 
     parameters = flax.parameters_of({name.removesuffix(".value"): leaf for name, leaf in leaves.items()})
     opened = {name: tensor(*leaf) if isinstance(leaf, tuple) else leaf for name, leaf in parameters.items()}
     return {name: leaf for name, leaf in opened.items() if isinstance(leaf, Tensor)}
+
+
+def _read(folder: AnyPath, array: Any, pinned: list[PinnedFile], box: Box) -> Any:
+    """TensorStore verifies the checksums that the store and the array's codecs have."""
+    try:
+        with damage_explained(folder):
+            return array[box].read().result()
+    finally:
+        for file in pinned:
+            file.require_unchanged()
 
 
 def _files_under(folder: AnyPath, depth: int = 6) -> Iterator[str]:

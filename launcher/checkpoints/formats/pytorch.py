@@ -9,10 +9,11 @@ from typing import IO, Any
 import ml_dtypes
 import numpy as np
 
+from launcher.checkpoints.extent import stored_tensor
 from launcher.checkpoints.formats.damage import require, require_counts, require_few
-from launcher.checkpoints.formats.zips import member_extent, members_of
-from launcher.checkpoints.remote import AnyPath, size_of
-from launcher.checkpoints.tensor import Tensor, mapped_tensor
+from launcher.checkpoints.formats.zips import Member, entries_of, locate_member
+from launcher.checkpoints.pinned import PinnedFile
+from launcher.checkpoints.tensor import Tensor
 from launcher.errors import InputError, brief
 
 _MOST_PICKLE_BYTES = 16 << 20  # GPT-J-6B's is under 100 kB
@@ -70,13 +71,13 @@ def recognises(start: bytes) -> bool:
     return start.startswith(b"PK\x03\x04") or (start.startswith(b"\x80") and _LEGACY_MAGIC in start[:32])
 
 
-def read_headers(file: AnyPath) -> dict[str, Tensor]:
+def read_headers(file: PinnedFile) -> dict[str, Tensor]:
     try:
-        with file.open("rb") as opened:
-            state, extents = _read_zip(file, opened) if opened.read(2) == b"PK" else _read_legacy(opened)
-        size = size_of(file)
-        require(all(start + length <= size for start, length in extents.values()), "it ends before its tensors do")
-        return {name: _tensor(file, view, *extents[view.storage.key]) for name, view in _views(state).items()}
+        with file.open() as opened:
+            state, storages = _read_zip(file, opened) if opened.read(2) == b"PK" else _read_legacy(opened)
+        end = max((storage.start + storage.length for storage in storages.values()), default=0)
+        require(end <= file.size, "it ends before its tensors do")
+        return {name: _tensor(file, view, storages[view.storage.key]) for name, view in _views(state).items()}
     except _Refused as reason:
         raise InputError(f"{file} {reason}") from None
 
@@ -87,38 +88,49 @@ def _views(state: dict[Any, Any]) -> dict[str, _View]:
     return state
 
 
-def _tensor(file: AnyPath, view: _View, start: int, length: int) -> Tensor:
+def _tensor(file: PinnedFile, view: _View, storage: Member) -> Tensor:
     dtype = view.storage.dtype
     require_counts(view.offset, *view.shape, *view.strides)
     last = view.offset + sum((size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True))
-    require(not all(view.shape) or (last + 1) * dtype.itemsize <= length, "a tensor reaches outside its storage")
+    require(
+        not all(view.shape) or (last + 1) * dtype.itemsize <= storage.length, "a tensor reaches outside its storage"
+    )
     strides = tuple(stride * dtype.itemsize for stride in view.strides)
-    return mapped_tensor(file, start + view.offset * dtype.itemsize, tuple(view.shape), dtype, strides)
+    offset = storage.start + view.offset * dtype.itemsize
+    return stored_tensor(file, offset, tuple(view.shape), dtype, strides, storage.checksum)
 
 
-def _read_zip(file: AnyPath, opened: IO[bytes]) -> tuple[Any, dict[str, tuple[int, int]]]:
-    """The state dict, and each storage's offset and length in the file."""
-    listed = members_of(opened)
-    members = {member.filename.partition("/")[2]: member_extent(file, opened, member) for member in listed}
+def _read_zip(file: PinnedFile, opened: IO[bytes]) -> tuple[Any, dict[str, Member]]:
+    """The state dict, and where each storage lies in the file."""
+    members = {entry.filename.partition("/")[2]: locate_member(file, opened, entry) for entry in entries_of(opened)}
     if "data.pkl" not in members:
         raise _Refused("is an archive, not the weights themselves. Unpack it first.")
-    start, length = members["data.pkl"]
-    opened.seek(start)
-    state = _interpret(io.BytesIO(opened.read(min(length, _MOST_PICKLE_BYTES))))
-    return state, {name.removeprefix("data/"): extent for name, extent in members.items()}
+    if "byteorder" in members and _content(file, members["byteorder"]) != b"little":
+        raise _Refused("was saved on a big-endian machine. Load it with torch, and save it again.")
+    state = _interpret(io.BytesIO(_content(file, members["data.pkl"])))
+    return state, {name.removeprefix("data/"): member for name, member in members.items()}
 
 
-def _read_legacy(opened: IO[bytes]) -> tuple[Any, dict[str, tuple[int, int]]]:
+def _content(file: PinnedFile, member: Member) -> bytes:
+    require(member.length <= _MOST_PICKLE_BYTES, f"its pickle is over {_MOST_PICKLE_BYTES:,} bytes")
+    content = file.read(member.start, member.start + member.length)
+    if member.checksum:
+        member.checksum.verify(file, member.start, content)
+    return content.tobytes()
+
+
+def _read_legacy(opened: IO[bytes]) -> tuple[Any, dict[str, Member]]:
     opened.seek(0)
     pickles = io.BytesIO(opened.read(_MOST_PICKLE_BYTES))
     _magic, _protocol, _system, state, keys = (_interpret(pickles) for _ in range(5))
     item_bytes = {view.storage.key: view.storage.dtype.itemsize for view in _views(state).values()}
-    extents, position = {}, pickles.tell()
+    storages, position = {}, pickles.tell()
     for key in map(_text, keys):
         opened.seek(position)
-        extents[key] = (position + 8, struct.unpack("<Q", opened.read(8))[0] * item_bytes[key])
-        position = sum(extents[key])
-    return state, extents
+        length = struct.unpack("<Q", opened.read(8))[0] * item_bytes[key]
+        storages[key] = Member(position + 8, length)
+        position += 8 + length
+    return state, storages
 
 
 def _text(key: object) -> str:

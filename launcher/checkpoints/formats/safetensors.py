@@ -6,9 +6,10 @@ import math
 import ml_dtypes
 import numpy as np
 
+from launcher.checkpoints.extent import stored_tensor
 from launcher.checkpoints.formats.damage import require, require_counts
-from launcher.checkpoints.remote import AnyPath, size_of
-from launcher.checkpoints.tensor import Tensor, mapped_tensor
+from launcher.checkpoints.pinned import PinnedFile
+from launcher.checkpoints.tensor import Tensor
 
 DTYPES = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(ml_dtypes.bfloat16)}
 _MOST_HEADER_BYTES = 16 << 20
@@ -18,17 +19,17 @@ def recognises(start: bytes) -> bool:
     return start[8:9] == b"{" and start[4:8] == bytes(4)
 
 
-def read_headers(file: AnyPath) -> dict[str, Tensor]:
-    with file.open("rb") as opened:
+def read_headers(file: PinnedFile) -> dict[str, Tensor]:
+    with file.open() as opened:
         length = int.from_bytes(opened.read(8), "little")
         require(length <= _MOST_HEADER_BYTES, f"its header is over {_MOST_HEADER_BYTES:,} bytes")
         entries = json.loads(opened.read(length))
     entries.pop("__metadata__", None)
-    tensors, data_bytes = {}, size_of(file) - 8 - length
+    tensors, data_bytes = {}, file.size - 8 - length
     for name, entry in entries.items():
         (start, stop), shape, dtype = entry["data_offsets"], entry["shape"], DTYPES.get(entry["dtype"])
         require_counts(start, stop, *shape)
         require(stop <= data_bytes, "it ends before its tensors do")
         require(dtype is None or stop - start == math.prod(shape) * dtype.itemsize, "a tensor's size is wrong")
-        tensors[name] = mapped_tensor(file, 8 + length + start, shape, dtype or np.uint8)
+        tensors[name] = stored_tensor(file, 8 + length + start, shape, dtype or np.uint8)
     return tensors

@@ -3,21 +3,19 @@
 The index is a LevelDB table whose values are protocol buffers.
 """
 
-import functools
 import io
 import math
-import threading
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import google_crc32c
 import ml_dtypes
 import numpy as np
 
+from launcher.checkpoints.extent import Checksum, stored_tensor
 from launcher.checkpoints.formats.damage import require, require_counts
-from launcher.checkpoints.remote import AnyPath, size_of
-from launcher.checkpoints.tensor import Box, Piece, Tensor, file_bytes, mapped_tensor
+from launcher.checkpoints.pinned import PinnedFile, PinnedFiles
+from launcher.checkpoints.tensor import Tensor
 from launcher.errors import InputError
 
 SUFFIX = ".index"
@@ -27,16 +25,15 @@ _DTYPES = {1: np.float32, 2: np.float64, 3: np.int32, 9: np.int64, 14: ml_dtypes
 _DTYPE, _SHAPE, _FILE, _OFFSET, _SIZE, _CHECKSUM, _SLICES = range(1, 8)
 
 
-def is_index(file: AnyPath) -> bool:
-    with file.open("rb") as opened:
-        opened.seek(max(0, size_of(file) - len(_MAGIC)))
+def is_index(file: PinnedFile) -> bool:
+    with file.open() as opened:
+        opened.seek(max(0, file.size - len(_MAGIC)))
         return opened.read() == _MAGIC
 
 
-def read_headers(index: AnyPath) -> dict[str, Tensor]:
-    require(size_of(index) <= _MOST_INDEX_BYTES, f"it is over {_MOST_INDEX_BYTES:,} bytes")
-    with index.open("rb") as opened:
-        table = opened.read()
+def read_headers(index: PinnedFile, files: PinnedFiles) -> dict[str, Tensor]:
+    require(index.size <= _MOST_INDEX_BYTES, f"it is over {_MOST_INDEX_BYTES:,} bytes")
+    table = index.read(0, index.size).tobytes()
     require(table.endswith(_MAGIC), "it lacks its footer")
     footer = io.BytesIO(table[-_FOOTER_BYTES:])
     _handle(footer)  # of the metaindex, which is empty
@@ -45,51 +42,36 @@ def read_headers(index: AnyPath) -> dict[str, Tensor]:
     entries = {key.decode(): dict(_fields(value)) for handle in handles for key, value in _block(table, *handle)}
     count = entries.pop("")[1]
 
-    @functools.cache
-    def data_file(number: int) -> tuple[AnyPath, int]:
-        file = index.parent / f"{index.name.removesuffix(SUFFIX)}.data-{number:05}-of-{count:05}"
-        if not file.is_file():
-            raise FileNotFoundError(2, "missing", str(file))
-        return file, size_of(file)
+    def data_file(number: int) -> PinnedFile:
+        return files[index.path.parent / f"{index.path.name.removesuffix(SUFFIX)}.data-{number:05}-of-{count:05}"]
 
-    return {name: _tensor(name, entry, *data_file(entry.get(_FILE, 0))) for name, entry in entries.items()}
+    return {name: _tensor(name, entry, data_file(entry.get(_FILE, 0))) for name, entry in entries.items()}
 
 
-def _tensor(name: str, entry: dict[int, Any], file: AnyPath, file_size: int) -> Tensor:
+def _tensor(name: str, entry: dict[int, Any], file: PinnedFile) -> Tensor:
     shape = [dict(_fields(dimension)).get(1, 0) for field, dimension in _fields(entry.get(_SHAPE, b"")) if field == 2]
     start, size, dtype = entry.get(_OFFSET, 0), entry.get(_SIZE, 0), _DTYPES.get(entry.get(_DTYPE, 0))
     require_counts(start, size, *shape)
     if _SLICES in entry:
         raise InputError(f"{name} in {file} is saved in slices, which launch does not read. Save it whole.")
-    if start + size > file_size:
+    if start + size > file.size:
         raise InputError(f"{file} is cut short: it ends before {name} does. Copy or download it again.")
     require(dtype is None or size == math.prod(shape) * np.dtype(dtype).itemsize, "a tensor's size is wrong")
-    plain, verified = mapped_tensor(file, start, shape, dtype or np.uint8), False
-    verifying = threading.Lock()  # or each thread that wants a part would read the whole
-
-    def fetch(box: Box) -> list[Piece]:
-        nonlocal verified
-        with verifying:
-            content = None if verified else file_bytes(file, start, start + size)
-            if content is not None and _masked_checksum(content) != entry.get(_CHECKSUM, 0):
-                raise InputError(f"{name} in {file} fails its checksum: it is damaged. Copy or download it again.")
-            verified = True
-        if content is None:
-            return plain.fetch(box)
-        return [((0,) * len(box), np.asarray(content.view(plain.dtype).reshape(shape)[box]))]
-
-    return replace(plain, fetch=fetch)
+    checksum = Checksum(name, start, start + size, _unmasked(entry.get(_CHECKSUM, 0)), google_crc32c.extend)
+    return stored_tensor(file, start, shape, dtype or np.uint8, checksum=checksum)
 
 
-def _masked_checksum(content: Any) -> int:
-    checksum: int = google_crc32c.value(content)
-    return ((checksum >> 15 | checksum << 17) + 0xA282EAD8) & 0xFFFFFFFF
+def _unmasked(stored: int) -> int:
+    """LevelDB rotates a CRC and adds a constant before it stores it."""
+    rotated = (stored - 0xA282EAD8) & 0xFFFFFFFF
+    return (rotated << 15 | rotated >> 17) & 0xFFFFFFFF
 
 
 def _block(table: bytes, offset: int, size: int) -> Iterator[tuple[bytes, bytes]]:
     """Its keys and values. After it come a compression code and a checksum; it ends with restart offsets."""
     block, trailer = table[offset : offset + size + 1], table[offset + size + 1 : offset + size + 5]
-    require(len(trailer) == 4 and _masked_checksum(block) == int.from_bytes(trailer, "little"), "a checksum is wrong")
+    stored = _unmasked(int.from_bytes(trailer, "little"))
+    require(len(trailer) == 4 and google_crc32c.value(block) == stored, "a checksum is wrong")
     require(block[-1] == 0, "it is compressed")
     end = size - 4 - 4 * int.from_bytes(block[-5:-1], "little")
     stream, key = io.BytesIO(block), b""

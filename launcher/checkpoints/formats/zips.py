@@ -1,13 +1,24 @@
-"""Zip files whose members are stored uncompressed, and so can be mapped."""
+"""Zip files whose members are stored uncompressed, and so can be read in parts."""
 
 import struct
 import zipfile
-from typing import IO
+from dataclasses import dataclass
+from typing import IO, Any
 
+from zlib_ng import zlib_ng
+
+from launcher.checkpoints.extent import Checksum
 from launcher.checkpoints.formats.damage import require
 from launcher.errors import InputError
 
 _MOST_DIRECTORY_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Member:
+    start: int
+    length: int
+    checksum: Checksum | None = None
 
 
 class _Bounded:
@@ -21,14 +32,23 @@ class _Bounded:
         return self._opened.read(size)
 
 
-def members_of(opened: IO[bytes]) -> list[zipfile.ZipInfo]:
+def entries_of(opened: IO[bytes]) -> list[zipfile.ZipInfo]:
     return zipfile.ZipFile(_Bounded(opened)).infolist()
 
 
-def member_extent(file: object, opened: IO[bytes], member: zipfile.ZipInfo) -> tuple[int, int]:
-    """Its offset and length."""
-    if member.compress_type != zipfile.ZIP_STORED:
+def locate_member(file: object, opened: IO[bytes], entry: zipfile.ZipInfo) -> Member:
+    if entry.compress_type != zipfile.ZIP_STORED:
         raise InputError(f"{file} is a compressed archive, not the weights themselves. Unpack it first.")
-    opened.seek(member.header_offset + 26)
+    opened.seek(entry.header_offset + 26)
     name_and_extra = sum(struct.unpack("<HH", opened.read(4)))
-    return opened.tell() + name_and_extra, member.file_size
+    start = opened.tell() + name_and_extra
+    if entry.CRC == 0:  # what torch writes when it is told to compute none
+        return Member(start, entry.file_size)
+    return Member(
+        start, entry.file_size, Checksum(entry.filename, start, start + entry.file_size, entry.CRC, extend_crc32)
+    )
+
+
+def extend_crc32(crc: int, content: Any) -> int:
+    """With zlib-ng, which uses the processor's carry-less multiplication: it is over five times as fast as zlib."""
+    return zlib_ng.crc32(content, crc)

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
-from launcher.checkpoints.tensor import Tensor, rounded, sliceable
+from launcher.checkpoints.tensor import Piece, Tensor, rounded, sliceable
 from launcher.config.fields import Config
 from launcher.errors import InputError
 from launcher.spec import ModelSpec
@@ -77,9 +77,11 @@ class Export:
         Threads prepare the next few runs while the caller writes one.
         """
 
-        def prepare(name: str, chunk: Tensor) -> np.ndarray:
-            values = np.atleast_1d(chunk.read_in_rows())
-            return encode(name, values) if encode else rounded(values, self.type_of(chunk).name, name)
+        def prepare(name: str, chunk: Tensor) -> tuple[np.ndarray, list[Piece]]:
+            """The pieces come along to stay in memory: a matrix that was read whole then serves its next runs too."""
+            pieces = chunk.pieces()
+            values = np.atleast_1d(chunk.in_rows(pieces))
+            return encode(name, values) if encode else rounded(values, self.type_of(chunk).name, name), pieces
 
         def in_order() -> Iterator[tuple[str, np.ndarray]]:
             with ThreadPoolExecutor(_RUNS_AHEAD) as pool:
@@ -88,7 +90,7 @@ class Export:
                 started = deque(islice(jobs, _RUNS_AHEAD))
                 while started:
                     name, count, job = started.popleft()
-                    yield name, job.result()
+                    yield name, job.result()[0]
                     started += islice(jobs, 1)
                     self.on_written(count)
 

@@ -1,13 +1,12 @@
 """Memory for weights, in huge pages, which JAX takes without a copy."""
 
-import contextlib
 import math
-import mmap
 import threading
 
 import numpy as np
 
 from launcher.mesh.shapes import round_up
+from launcher.pages import huge_pages
 
 _SLAB_BYTES = 256 << 20  # address space: only what is written takes memory
 _ALIGNMENT = 128  # JAX copies an array that is not aligned to 64
@@ -22,9 +21,6 @@ class Arena:
         size = math.prod(shape) * dtype.itemsize
         with self._lock:
             if size > len(self._free):
-                slab = mmap.mmap(-1, max(size, _SLAB_BYTES), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-                with contextlib.suppress(AttributeError, OSError):  # macOS, or a kernel without huge pages
-                    slab.madvise(mmap.MADV_HUGEPAGE)
-                self._free = np.frombuffer(slab, np.uint8)
+                self._free = np.frombuffer(huge_pages(max(size, _SLAB_BYTES)), np.uint8)
             taken, self._free = self._free[:size], self._free[round_up(size, _ALIGNMENT) :]
         return taken.view(dtype).reshape(shape)

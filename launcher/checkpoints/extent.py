@@ -1,0 +1,99 @@
+"""The bytes of one tensor in a file, and the checksum that covers them."""
+
+import math
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from launcher.checkpoints.pinned import PinnedFile
+from launcher.checkpoints.tensor import Box, Tensor, sliceable
+from launcher.errors import InputError
+
+_BLOCK_BYTES = 64 << 20
+
+
+@dataclass
+class Checksum:
+    """A CRC over a range of a file. Tensors that are views of one storage share it."""
+
+    name: str  # of what it covers
+    start: int
+    stop: int
+    expected: int
+    extend: Callable[[int, Any], int]  # from the CRC so far and more bytes
+    initial: int = 0  # the CRC of what came before `start`
+    is_verified: bool = False
+
+    def after(self, header: bytes) -> "Checksum":
+        """For the rest of the range, once its first bytes are known. It saves reading them again."""
+        return replace(self, start=self.start + len(header), initial=self.extend(self.initial, header))
+
+    def verify(self, file: PinnedFile, start: int, content: np.ndarray) -> None:
+        """`content` lies at `start`. The rest of the range is read here, a block at a time."""
+        crc = self._extended_by_range(self.initial, file, self.start, start)
+        crc = self.extend(crc, content)
+        crc = self._extended_by_range(crc, file, start + len(content), self.stop)
+        if crc != self.expected:
+            raise InputError(f"{self.name} in {file} fails its checksum: it is damaged. Copy or download it again.")
+        self.is_verified = True
+
+    def _extended_by_range(self, crc: int, file: PinnedFile, start: int, stop: int) -> int:
+        for block in range(start, stop, _BLOCK_BYTES):
+            crc = self.extend(crc, file.read(block, min(block + _BLOCK_BYTES, stop)))
+        return crc
+
+
+class _Extent:
+    """Once it has been read whole, every part comes from that one copy, for as long as any part is in use."""
+
+    def __init__(self, file: PinnedFile, offset: int, size: int, checksum: Checksum | None) -> None:
+        self._file, self._offset, self._size, self._checksum = file, offset, size, checksum
+        self._whole: Callable[[], np.ndarray | None] = lambda: None
+        self._lock = threading.Lock()  # or each thread that wants a part would read the whole
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        with self._lock:
+            whole = self._whole()
+            is_unverified = self._checksum is not None and not self._checksum.is_verified
+            # A block of columns spans nearly all of a matrix, and so will the next block.
+            if whole is None and (is_unverified or 2 * (stop - start) > self._size):
+                whole = self._read_whole()
+        if whole is None:
+            return self._file.read(self._offset + start, self._offset + stop)
+        return whole[start:stop]
+
+    def _read_whole(self) -> np.ndarray:
+        whole = self._file.read(self._offset, self._offset + self._size)
+        if self._checksum and not self._checksum.is_verified:
+            self._checksum.verify(self._file, self._offset, whole)
+        self._whole = weakref.ref(whole)
+        return whole
+
+
+def stored_tensor(
+    file: PinnedFile,
+    offset: int,
+    shape: Sequence[int],
+    dtype: Any,
+    strides: Sequence[int] | None = None,
+    checksum: Checksum | None = None,
+) -> Tensor:
+    """Raw values at an offset, by default in row-major order."""
+    item = np.dtype(dtype).itemsize
+    steps = tuple(strides or (item * math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+
+    def position(index: Sequence[int]) -> int:
+        return sum(place * step for place, step in zip(index, steps, strict=True))
+
+    extent = _Extent(file, offset, position([size - 1 for size in shape]) + item, checksum)
+
+    def read(box: Box) -> np.ndarray:
+        first = position([part.start for part in box])
+        last = position([part.stop - 1 for part in box])
+        return np.ndarray([part.stop - part.start for part in box], dtype, extent.read(first, last + item), 0, steps)
+
+    return sliceable(file.path, shape, dtype, read)
