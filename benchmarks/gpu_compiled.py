@@ -62,7 +62,9 @@ def report(name: str, precision: str, work: Work, card: object) -> None:
     programs = Unrun(Transformer(spec, short.programs.kernels), weights, mesh, spec.vocab_size)
     plan = plan_for(spec, random_tensors(spec, ml_dtypes.bfloat16), precision, named_hardware("h100")[0], work)
     prompts = [[0] * (work.longest - 2)] * work.sequences
-    Model(programs, plan, short.vocabulary, 0, short.peers).generate(prompts, max_new_tokens=2, logprobs=work.scoring)
+    Model(programs, plan, short.vocabulary, short.defaults, 0, short.peers).generate(
+        prompts, max_new_tokens=2, logprobs=work.scoring
+    )
 
     compiled = {key[0]: program for key, program in programs.compiled.items()}
     held = compiled["roll"].memory_analysis().argument_size_in_bytes  # the weights and the cache

@@ -24,6 +24,7 @@ from launcher.engine.startup import load_model
 from launcher.mesh.memory import Footprint
 from launcher.mesh.planner import Demand, Plan
 from launcher.mesh.shapes import Work
+from launcher.options import GenerationDefaults
 from launcher.spec import ModelSpec
 
 
@@ -61,7 +62,14 @@ def plan_for(spec: ModelSpec, tensors: Mapping[str, Tensor], precision: str, dev
 def loaded(spec: ModelSpec, tensors: Mapping[str, Tensor], precision: str, device: Device, work: Work) -> Any:
     plan, peers = plan_for(spec, tensors, precision, device, work), Peers()
     vocabulary = Vocabulary(spec.vocab_size, spec.vocab_size, (), None)
-    return load_model(plan, start_devices(plan.devices, plan.largest_need(work), peers), tensors, vocabulary, peers)
+    return load_model(
+        plan,
+        start_devices(plan.devices, plan.largest_need(work), peers),
+        tensors,
+        vocabulary,
+        GenerationDefaults(),
+        peers,
+    )
 
 
 def decode_bytes(model: Any, length: int) -> int:

@@ -18,6 +18,8 @@ def load(
     step: int | None = None,
     revision: str | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
+    adapter: str | None = None,
+    generation_config: str = "auto",
     precision: str = "auto",
     devices: str = "auto",
     mesh: str | None = None,
@@ -29,15 +31,20 @@ def load(
     process_id: int | None = None,
 ) -> "Model":
     """Checks and loads a model. The options are those of `launch predict`."""
-    from launcher.checks.admission import check_devices
-    from launcher.checks.preflight import Preflight
-    from launcher.engine.startup import start_model
-    from launcher.options import ModelOptions, RunOptions
+    from launcher.devices.memory_cap import shortage_explained
+    from launcher.engine.lifetime import RUNTIME
+    from launcher.interrupts import orderly_interrupts
 
-    weights, tokens = (None if path is None else os.fspath(path) for path in (checkpoint, tokenizer))
-    preflight = Preflight(
-        ModelOptions(os.fspath(config), weights, step, revision, tokens),
-        RunOptions(precision, devices, mesh, batch, context, wait, coordinator, processes, process_id),
-    )
-    check_devices(preflight)
-    return start_model(preflight)
+    with RUNTIME.loading(), orderly_interrupts(), shortage_explained():
+        from launcher.checks.admission import check_devices
+        from launcher.checks.preflight import Preflight
+        from launcher.engine.startup import start_model
+        from launcher.options import ModelOptions, RunOptions
+
+        weights, tokens = (None if path is None else os.fspath(path) for path in (checkpoint, tokenizer))
+        preflight = Preflight(
+            ModelOptions(os.fspath(config), weights, step, revision, tokens, adapter, generation_config),
+            RunOptions(precision, devices, mesh, batch, context, wait, coordinator, processes, process_id),
+        )
+        check_devices(preflight)
+        return start_model(preflight)

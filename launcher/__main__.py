@@ -1,3 +1,3 @@
-from launcher.cli.app import main
+from launcher.cli.entry import main
 
 main()

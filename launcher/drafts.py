@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -29,14 +29,18 @@ def check_destination(path: Path, overwrite: bool, inputs: Iterable[object]) -> 
 
 
 @contextlib.contextmanager
-def drafted(path: Path, overwrite: bool) -> Iterator[Path]:
-    """Gives the path to write to, and moves the result into place once it is on the disk."""
+def drafted(path: Path, overwrite: bool, guard: Callable[[Path], None] = lambda _: None) -> Iterator[Path]:
+    """Gives the path to write to, and moves the result into place once it is on the disk.
+
+    `guard` raises if what is there by then must not be replaced.
+    """
     staging = Path(tempfile.mkdtemp(prefix=f".{path.name}.unfinished-", dir=path.parent))
     try:
         with _syncing(staging):
             yield (draft := staging / "draft")
         check_destination(path, overwrite, ())
-        if draft.is_dir() and os.path.lexists(path):  # a folder cannot replace anything in one move
+        guard(path)
+        if os.path.lexists(path) and (draft.is_dir() or path.is_dir()):  # with a folder, that takes two moves
             path.rename(staging / "replaced")
         try:
             draft.replace(path)

@@ -1,5 +1,6 @@
 """Errors that users are meant to read, each with its exit status."""
 
+import errno
 import reprlib
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -25,6 +26,10 @@ class DeviceError(LaunchError):
 
 class BusyError(DeviceError):
     """Another process has the devices, so waiting may help."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
 
 
 def brief(value: object, limit: int = 80) -> str:

@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any
 
@@ -38,6 +38,17 @@ class ModelOptions:
     step: int | None = None
     revision: str | None = None
     tokenizer: str | None = None
+    adapter: str | None = None
+    generation_config: str = "auto"
+
+    def __post_init__(self) -> None:
+        if self.adapter not in (None, "none"):
+            raise InputError(
+                f"--adapter is {brief(self.adapter)}, but launch does not apply adapters, so it takes only none. "
+                "Merge the adapter into its base with peft's merge_and_unload."
+            )
+        if self.generation_config not in ("auto", "none"):
+            raise InputError(f"--generation-config is {brief(self.generation_config)}, but it must be auto or none.")
 
 
 @dataclass(frozen=True)
@@ -105,6 +116,9 @@ class Generation:
         require("top-p", self.top_p, Real, 0, 1)
         require("repetition-penalty", self.repetition_penalty, Real, 0.001, 1000)
         require("samples", self.samples, Integral, 1, _LARGEST_COUNT)
+        for name in (each.name for each in fields(self) if each.type is bool):
+            if getattr(self, name) not in (True, False):  # or the text "false" would count as true
+                raise InputError(f"{name} is {brief(getattr(self, name))}, but it must be true or false.")
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         if not isinstance(stops, Sequence) or not all(isinstance(stop, str) and stop for stop in stops):
             raise InputError(f"--stop is {brief(self.stop)}, but each stop string must be text, and not empty.")
@@ -113,7 +127,27 @@ class Generation:
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "Generation":
         """None stands for a field's default."""
-        known = [field.name for field in fields(cls)]
+        known = [each.name for each in fields(cls)]
         for name in keywords.keys() - known:
             raise InputError(f"unknown option {brief(name)}. {suggest(name, known)}")
         return cls(**{name: value for name, value in keywords.items() if value is not None})
+
+
+@dataclass(frozen=True)
+class GenerationDefaults:
+    """A model's own values for the options that a user leaves out."""
+
+    options: Mapping[str, Any] = field(default_factory=dict)  # by the fields of Generation
+    new_tokens: int = DEFAULT_NEW_TOKENS  # unlike an option, it gives way to the room in the context
+
+    def resolve(self, keywords: Mapping[str, Any]) -> Generation:
+        """None stands for an option that was left out."""
+        left_out = {name: value for name, value in self.options.items() if keywords.get(name) is None}
+        return Generation.from_keywords({**keywords, **left_out})
+
+    def taken(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
+        """Those that `keywords` leave in force."""
+        own = dict(self.options)
+        if self.new_tokens != DEFAULT_NEW_TOKENS:
+            own["max_new_tokens"] = self.new_tokens
+        return {name: value for name, value in own.items() if keywords.get(name) is None}

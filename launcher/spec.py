@@ -10,6 +10,10 @@ Activation = Literal["gelu_tanh", "gelu_erf", "relu", "silu"]
 Axis = Literal["embed", "heads", "mlp", "vocab", "position"]
 
 
+class UnevenHeads(InputError):
+    """The width or the number of heads is wrong."""
+
+
 @dataclass(frozen=True)
 class TensorSpec:
     """A matrix is [inputs, outputs]. The `heads` axis holds each head's features in one run."""
@@ -41,7 +45,7 @@ class ModelSpec:
 
     def __post_init__(self) -> None:
         if self.width % self.heads:
-            raise InputError(f"a width of {self.width} does not divide into {self.heads} heads. Correct one of them.")
+            raise UnevenHeads(f"a width of {self.width} does not divide into {self.heads} heads.")
         if self.rotary_dims % 2 or self.rotary_dims > self.head_dim:
             raise InputError(
                 f"{self.rotary_dims} rotary dimensions do not fit: use an even number up to the head size, "

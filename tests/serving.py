@@ -45,8 +45,8 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(config, *options):
-    command = [*LAUNCH, "serve", "--config", config, "--port", "0", *map(str, options)]
+def serving(config, *options, start=LAUNCH):
+    command = [*start, "serve", "--config", config, "--port", "0", *map(str, options)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment()) as process:
         try:
             log = ""

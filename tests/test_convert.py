@@ -5,15 +5,19 @@ import json
 import resource
 import subprocess
 import sys
+import zipfile
+from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
 
 import launcher
+from launcher.checkpoints.writers.earlier import require_earlier_output
 from tests.command import LAUNCH, SHARED, environment, launch, records, refusal
-from tests.originals import flax_tree, save_as_gpt_neo
+from tests.originals import flax_tree, save_as_gpt_neo, write_json
 from tests.reference.numpy_model import log_softmax
 from tests.test_checkpoints import check_predictions, opened
 from tests.test_formats import converted, needs_orbax
@@ -199,3 +203,85 @@ def test_a_full_disk_leaves_the_earlier_output_and_nothing_else(tiny, tmp_path):
     assert (result.returncode, result.stderr.splitlines()[-1]) == (1, "error: File too large.")
     assert list(tmp_path.iterdir()) == [output]
     assert json.loads((output / "config.json").read_text())["dtype"] == "float32"
+
+
+def test_a_disk_that_fills_in_the_last_bytes_of_a_gguf_leaves_the_earlier_one(tiny, tmp_path):
+    output = converted(tiny, tmp_path / "a.gguf", "gguf")
+    whole, command = output.read_bytes(), [*LAUNCH, "convert", "--config", tiny, "--to", "gguf", "--output", output]
+    for missing in (1, 100, 3000):
+        result = subprocess.run(
+            [*command, "--overwrite"], env=environment(), capture_output=True, check=False,
+            preexec_fn=partial(resource.setrlimit, resource.RLIMIT_FSIZE, (len(whole) - missing,) * 2),
+        )  # fmt: skip
+        assert (result.returncode, list(tmp_path.iterdir()), output.read_bytes()) == (1, [output], whole)
+
+
+@pytest.mark.parametrize("target", ["safetensors", "orbax", "mtj"])
+def test_a_stranger_at_any_depth_of_an_earlier_output_is_found(tmp_path, target):
+    output = converted(make_tiny(tmp_path / "source", "gptj", layers=1), tmp_path / "out", target)
+    require_earlier_output(output)
+    for folder in [output, *filter(Path.is_dir, output.rglob("*"))]:
+        for name, make, remove in [("notes", Path.touch, Path.unlink), ("step_9", Path.mkdir, Path.rmdir)]:
+            make(folder / name)
+            with pytest.raises(launcher.InputError, match=f"did not write .*{name}"):
+                require_earlier_output(output)
+            remove(folder / name)
+    write_json(output / "generation_config.json", {"eos_token_id": 5, "top_k": 4})
+    with pytest.raises(launcher.InputError, match="generation_config"):
+        require_earlier_output(output)
+
+
+def test_what_only_has_our_names_is_not_replaced_and_the_flag_is_not_advised(tiny, tmp_path):
+    fine_tune = make_tiny(tmp_path / "fine-tune").folder
+    run = converted(make_tiny(tmp_path / "j", "gptj"), tmp_path / "run", "mtj")
+    write_json(run / "meta.json", {"step": 0, "checkpoints": [0], "aux": {"0": {"train_loader": {}}}})
+    source_code = write_json(tmp_path / "code/transformer.py", {}).parent
+    writer = gguf.GGUFWriter(tmp_path / "theirs.gguf", "gpt2")
+    writer.add_type("model")
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    for output in (fine_tune, run, source_code, fine_tune / "model.safetensors", tmp_path / "theirs.gguf"):
+        command = ("convert", "--config", tiny, "--to", "gguf" if output.is_file() else "orbax", "--output", output)
+        assert "launch did not write" in refusal(*command, "--overwrite")
+    assert "--overwrite" not in refusal(*command)
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
+
+
+def test_a_file_that_is_added_during_converting_is_kept(tiny, tmp_path):
+    output = converted(tiny, tmp_path / "out", "safetensors")
+    script = "import os, sys; os.fsync = lambda _: open(sys.argv[-2] + '/notes', 'w').close()\n"
+    start = [sys.executable, "-c", script + "from launcher.cli.app import main; main()"]
+    launch("convert", "--config", tiny, "--to", "orbax", "--output", output, "--overwrite", start=start, status=2)
+    assert (output / "notes").exists() and (output / "model.safetensors").exists()
+
+
+def members(step):
+    """Each array of a step's files, as its bytes."""
+    found = {}
+    for path in step.glob("shard_*/*.npz"):
+        with zipfile.ZipFile(path) as archive:
+            found |= {(path.relative_to(step), name): archive.read(name) for name in archive.namelist()}
+    return found
+
+
+@pytest.mark.skipif(not SHARED.is_dir(), reason="../shared is not here")
+@pytest.mark.parametrize("name", ["gptj-mtj-slim", "gptj-mtj-vocab50400"])
+def test_mtj_output_is_the_originals_byte_for_byte(tmp_path, name):
+    (step,) = (SHARED / "checkpoints" / name).glob("step_*")
+    output = converted(step.parent, tmp_path / "out", "mtj")
+    assert members(output / step.name) == members(step) != {}
+
+
+def test_only_shard_0_has_the_norms_and_copies_in_the_others_still_read_rightly(tmp_path):
+    tiny = make_tiny(tmp_path / "source", "gptj", vocab=264)
+    step = converted(tiny, tmp_path / "out", "mtj", "--shards", 2) / "step_0"
+    first, second = ([dict(np.load(step / f"shard_{n}/{file}.npz")) for file in range(16)] for n in range(2))
+    places = [(file, name) for file in range(16) for name in first[file]]
+    for leaf in (10, 11, 20, 21, 24, 25):  # each norm's offset, then its scale
+        file, name = places[leaf]
+        assert (second[file][name] == leaf % 2).all()
+        second[file][name] = first[file][name]  # as the first form of converted checkpoints has it
+        np.savez(step / f"shard_1/{file}.npz", **second[file])
+    check_predictions(tiny, step.parent)

@@ -2,16 +2,19 @@
 
 import json
 import random
+import re
 import subprocess
 import sys
 from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 
 import pytest
 
 from launcher import DeviceError, InputError
 from launcher.checks.mtf_verify import judge_layouts
+from launcher.checks.obstacles import find_obstacles
 from launcher.checks.planning import Planning
 from launcher.checks.preflight import Preflight
 from launcher.config.files import bundled_configs, read_config
@@ -25,6 +28,9 @@ from launcher.mesh.shapes import Work
 from launcher.options import ModelOptions, RunOptions
 from tests.command import LAUNCH, ROOT, SHARED, WITHOUT_JAX, launch, refusal
 from tests.originals import GPT_J_6B, NEO_2_7B, save_as_gpt_neo, write_json
+from tests.test_checkpoints import check_predictions
+from tests.test_formats import converted
+from tests.tiny import make_tiny
 
 needs_mtf = pytest.mark.skipif(not find_spec("mesh_tensorflow"), reason="the extra [mtf] is not installed")
 RECORDED = SHARED / "data/mtf_layouts.jsonl"
@@ -190,10 +196,42 @@ def test_verify(tiny, tmp_path):
 
 def test_another_shard_count_needs_a_conversion(tmp_path):
     config = write_json(tmp_path / "config.json", GPT_J_6B)
-    assert planning(config, "tpu-v3-32").reshard_advice() is None
+    assert not any(each.is_certain for each in find_obstacles(planning(config, "tpu-v3-32")))
     result = plan_command("--config", config, "--devices", "a100:2", "--output", tmp_path / "new.json")
     assert json.loads((tmp_path / "new.json").read_text()) == GPT_J_6B | {"cores_per_replica": 2, "tpu_size": 2}
-    assert "launch convert --to mtj --shards 2" in result.stderr
+    assert f"launch convert --config {config} --to mtj --shards 2 --output mtj-2-shards" in result.stderr
+
+
+def test_the_advice_to_convert_runs_as_printed_and_its_config_then_passes(tmp_path):
+    source = make_tiny(tmp_path / "source", "gptj", heads=16, head_dim=4, vocab=272)
+    run = converted(source, tmp_path / "my run", "mtj", "--shards", 16)
+    (tmp_path / "mtj-8-shards").mkdir()
+    options, settings = ("--devices", "tpu-v3-32", "--for-command", "python mine.py"), {"cwd": tmp_path, "PATH": "/bin"}
+    message = plan_command("--config", run / "config.json", *options, status=2, **settings).stderr
+    assert "cut into 16 shards, but these devices need 8" in message
+    config, command = re.search(r"use the config (.*)\n(.*)", message).groups()
+    launch(start=["sh", "-c", command], **settings)
+    assert "reads only from a bucket" in plan_command("--config", config, *options, **settings).stderr
+    plan_command("--config", config, *options, "--for-command", "python device_sample.py", status=2, **settings)
+    check_predictions(source, tmp_path / config)
+
+
+def test_gpt_j_fits_the_original_only_where_its_optimiser_does(tmp_path):
+    config = write_json(tmp_path / "config.json", GPT_J_6B)
+    fits = {name: planning(config, name).facts() for name in ("t4:1", "rtx3090:1", "h100:1", "tpu-v2-8", "tpu-v3-8")}
+    assert [facts["original_fits"] for facts in fits.values()] == [False, False, True, False, True]
+    assert fits["t4:1"]["original_bytes_per_device"] == pytest.approx(12 * 6.05e9, rel=0.01)
+    arguments = ("--devices", "t4:1", "--precision", "bfloat16", "--output", tmp_path / "new.json")
+    assert "resharding_example.py would need 22.4 GB" in plan_command("--config", config, *arguments, status=3).stderr
+
+
+def test_a_rewritten_config_has_the_tensors_own_vocabulary_and_type(tmp_path):
+    tiny, output = make_tiny(tmp_path / "source", "gpt_neo", dtype="bfloat16"), tmp_path / "new.json"
+    arguments = ("--config", save_as_gpt_neo(tiny, tmp_path / "run", n_vocab=300), "--output", output)
+    assert "bfloat16 weights on a CPU" in plan_command(*arguments, "--devices", "cpu", status=3).stderr
+    assert not output.exists()
+    assert "n_vocab must be 262" in plan_command(*arguments, "--devices", "t4:1").stdout
+    assert json.loads(output.read_text()).items() >= {"n_vocab": 262, "precision": "bfloat16"}.items()
 
 
 def test_the_traps_of_a_gpt_neo_config(tmp_path):
@@ -222,8 +260,18 @@ def test_the_wrapper_runs_a_command_on_the_rewritten_config(tiny, tmp_path):
     show = "import json, sys; print(json.load(open(sys.argv[1][8:]))['mesh_shape'], sys.argv[2:]); sys.exit(7)"
     own = (sys.executable, "-c", show, "--model={config}", "{gpu_ids}", "$(a b)")
     options = (save_as_gpt_neo(tiny, tmp_path / "run"), "--devices", "t4:2", "--mesh", "model:2")
-    result = launch(*options, "--", *own, start=[ROOT / "scripts/with-mesh"], status=7, LAUNCH=stand_in)
-    assert result.stdout == "x:1,y:2 ['device:GPU:0', 'device:GPU:1', '$(a b)']\n"
+    wrapped = partial(launch, *options, "--", *own, start=[ROOT / "scripts/with-mesh"], cwd=tmp_path, LAUNCH=stand_in)
+
+    stale = wrapped(status=2)
+    assert stale.stdout == "" and "random weights" in stale.stderr
+    subprocess.run(["sh", "-c", stale.stderr.splitlines()[-1]], check=True)
+    assert wrapped(status=7).stdout == "x:1,y:2 ['device:GPU:0', 'device:GPU:1', '$(a b)']\n"
+
+    (tmp_path / "configs/dataset_configs").mkdir(parents=True)  # as in gpt-neo's own folder
+    (tmp_path / "run/model.ckpt-1000.index").unlink()
+    (tmp_path / "run/model.ckpt-1000.data-00000-of-00001").unlink()
+    doomed = wrapped(status=2)
+    assert doomed.stdout == "" and all(words in doomed.stderr for words in ("holds no checkpoint", "mine.json"))
 
 
 def test_the_stand_in_takes_the_originals_command_line(tiny, tmp_path):

@@ -1,8 +1,11 @@
 """The server, through the clients that people use."""
 
+import contextlib
 import json
 import shutil
 import socket
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,7 +13,7 @@ import openai
 import pytest
 
 import launcher
-from tests.command import refusal
+from tests.command import LAUNCH, refusal
 from tests.reference.numpy_model import log_softmax
 from tests.serving import serving
 from tests.tiny import END, make_tiny, random_prompts
@@ -154,6 +157,9 @@ def test_mesh_transformer_jax_clients(server, model):
         ({"max_tokens": -1}, 400, "max_tokens is -1"),
         ({"n": 0}, 400, "n is 0"),
         ({"echo": "yes"}, 400, "true or false"),
+        ({"best_of": True}, 400, "only 1"),
+        ({"presence_penalty": False}, 400, "only 0"),
+        ({"stream_options": {"include_usage": 1}}, 400, "include_usage"),
         ({"logprobs": 21}, 400, "from 0 to 20"),
         ({"stream_options": {"include_usage": 5}}, 400, "include_usage"),
         ({"prompt": [1] * 1020}, 400, "ask for max_tokens 4"),
@@ -252,6 +258,81 @@ def test_broken_logits_fail_their_request_and_not_the_next(tmp_path):
         status, answer = server.call(COMPLETIONS, {"prompt": [1] * 60})
         assert (status, "not finite" in answer["error"]["message"]) == (500, True)
         assert server.call(COMPLETIONS, {"prompt": [1]})[0] == 200
+
+
+def patched(code):
+    return [sys.executable, "-c", f"{code}\nfrom launcher.cli.app import main; main()"]
+
+
+def never_read(server, body):
+    """A client that sends a request, and takes only what fits its smallest buffer."""
+    client, content = socket.socket(), json.dumps(body).encode()
+    client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
+    client.connect(("127.0.0.1", server.port))
+    client.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % len(content))
+    client.sendall(content)
+    return client
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_answers_that_nobody_reads_fill_the_queue_until_their_client_is_dropped(tiny, stream):
+    body = LONG | {"n": 8, "max_tokens": 400, "logprobs": 20, "stream": stream}
+    start = patched("from launcher.server import connections; connections.SECONDS_TO_READ = 6")
+    with serving(tiny, "--batch", 4, "--max-queue", 4, start=start) as server:
+        server.call(COMPLETIONS, body | {"max_tokens": 9})  # compiles
+        with never_read(server, body):
+            server.wait_for(GENERATED, lambda count: count == 8 * 409)
+            time.sleep(0.2)
+            assert server.call(COMPLETIONS, {})[0] == 429
+            deadline = time.monotonic() + 60
+            while server.call(COMPLETIONS, {"max_tokens": 0})[0] == 429:
+                assert time.monotonic() < deadline
+                time.sleep(0.1)
+        with never_read(server, body):
+            server.wait_for(GENERATED, lambda count: count > 8 * 409)
+            server.process.terminate()
+            assert server.process.wait(60) == 0
+
+
+def test_more_idle_connections_than_descriptors_stop_nobody(tiny):
+    start = ["sh", "-c", 'ulimit -n 128 && exec "$@"', "sh", *LAUNCH]
+    with serving(tiny, "--batch", 4, start=start) as server, contextlib.ExitStack() as stack:
+        streaming = server.send(COMPLETIONS, LONG | {"n": 8, "stream": True}).getresponse()
+        for number in range(300):
+            idle = stack.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+            idle.sendall(b"POST /v1/comp" * (number % 2))
+        assert server.call(COMPLETIONS, {"prompt": "a"})[0] == 200
+        assert streaming.read().endswith(b"data: [DONE]\n\n")
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+        assert server.process.stderr.read() == "finishing the requests in flight; another signal ends them\n"
+
+
+FAULTS = """
+from launcher.engine.completion import Draft
+from launcher.server.answers import Answer
+def fail_on(token, owner, name, draft_of):
+    original = getattr(owner, name)
+    def method(self, *arguments):
+        assert draft_of(self).tokens[0] != token, "a secret prompt"
+        return original(self, *arguments)
+    setattr(owner, name, method)
+fail_on(1, Draft, "record", lambda draft: draft)
+fail_on(2, Draft, "release_piece", lambda draft: draft)
+fail_on(3, Answer, "_choice", lambda answer: answer._drafts[0])
+"""
+
+
+def test_an_unexpected_exception_fails_its_request_and_not_the_server(tiny):
+    with serving(tiny, "--batch", 4, start=patched(FAULTS)) as server:
+        for token in (1, 2, 3):
+            status, answer = server.call(COMPLETIONS, {"prompt": [token]})
+            assert (status, answer["error"]["type"]) == (500, "server_error")
+            *_, error, done, _ = server.call(COMPLETIONS, {"prompt": [token], "stream": True})[1].split("\n\n")
+            assert "server_error" in error and done == "data: [DONE]"
+            assert server.call(COMPLETIONS, {"prompt": [4]})[0] == 200
+        server.process.terminate()
+        assert "secret" not in server.process.stderr.read()
 
 
 def test_the_harness_gets_the_models_own_scores(tiny, server, model):

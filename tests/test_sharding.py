@@ -168,6 +168,17 @@ def test_processes_with_other_prompts_stop(tiny, start):
         assert process.returncode == 2
 
 
+@pytest.mark.parametrize("change", [0, 0.001])
+def test_processes_run_on_copies_of_the_weights_but_stop_if_one_value_differs(tiny, tmp_path, start, change):
+    copy = make_tiny(tmp_path, "gpt_neo")
+    copy.tensors["transformer.h.1.mlp.c_fc.weight"][100, 7] += change
+    folders = tiny.folder, copy.save().folder
+    processes = [start(number, "--config", folders[number], "a", "--max-new-tokens", 0) for number in range(2)]
+    for process in processes:
+        assert ("other weights than process 0" in process.communicate(timeout=100)[1]) == bool(change)
+        assert process.returncode == (2 if change else 0)
+
+
 @pytest.mark.parametrize("number", [0, 1])
 def test_a_missing_peer_is_an_error_at_the_deadline(tiny, start, number):
     process = start(number, "--config", tiny.folder, "a", LAUNCH_JOIN_SECONDS=2)

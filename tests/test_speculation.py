@@ -27,7 +27,9 @@ def test_results_are_the_same_in_every_bit(tmp_path, always_guessing, family, me
     loaded = launcher.load(make_tiny(tmp_path, family, context=512, window=9), devices="cpu:4", mesh=mesh)
     cases = [GREEDY, SAMPLED | {"ignore_eos": True}, SAMPLED | {"stop": ["a", "7"]}]
     for has_sketch, options in itertools.product([False, True], cases if mesh == "data:1" else cases[:1]):
-        model = Model(loaded.programs, loaded.plan, loaded.vocabulary, loaded.weight_bytes, loaded.peers)
+        model = Model(
+            loaded.programs, loaded.plan, loaded.vocabulary, loaded.defaults, loaded.weight_bytes, loaded.peers
+        )
         model.guesser = guesser = Guesser(model.programs, has_sketch)
         prompts = random_prompts(0, [200, 1, 30])
         plain = model.generate(prompts, no_speculation=True, **options)

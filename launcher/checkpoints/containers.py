@@ -11,6 +11,7 @@ from launcher.checkpoints.formats.damage import damage_explained, require_few
 from launcher.checkpoints.pinned import PinnedFiles
 from launcher.checkpoints.remote import AnyPath
 from launcher.checkpoints.tensor import Tensor
+from launcher.config.binary import unread_model
 from launcher.config.files import read_mapping
 from launcher.errors import InputError, brief
 
@@ -98,8 +99,6 @@ def _read_file(path: AnyPath, files: PinnedFiles) -> dict[str, Tensor]:
                 return tensors
     if start.startswith(_ARCHIVES) or start[257:262] == b"ustar":
         raise InputError(f"{file} is an archive, not the weights themselves. Unpack it first, as with `tar -xf`.")
-    if start.startswith(b"GGUF"):
-        raise InputError(
-            f"{file} is GGUF, which launch writes but does not read. Use the checkpoint that it came from."
-        )
+    if kind := unread_model(start):
+        raise InputError(f"{file} is {kind}")
     raise InputError(f"{file} is in no format that launch reads: it starts with {brief(start[:16])}.")

@@ -1,14 +1,15 @@
 """The places that hold a model's files: a folder on disk or in a bucket, or a repository on the Hugging Face hub."""
 
 import contextlib
+import json
 import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
+from launcher.cache import cache_folder, fingerprint, recall, remember
 from launcher.checkpoints.remote import AnyPath
 from launcher.errors import InputError, LaunchError
 
@@ -57,7 +58,12 @@ class HubFolder:
 
     def __init__(self, repository: str, revision: str | None) -> None:
         self._repository, self._revision = repository, revision
-        self._commit: str | None = None  # that of the first file
+        self.snapshot: Path | None = None  # in Hugging Face's cache: the folder of the first file's commit
+        self._listings: dict[str | None, list[str]] = {}  # by commit
+
+    @property
+    def commit(self) -> str | None:
+        return self.snapshot.name if self.snapshot else None
 
     def __str__(self) -> str:
         return self._repository + (f"@{self._revision}" if self._revision else "")
@@ -72,7 +78,7 @@ class HubFolder:
         return self._cached(name) is None
 
     def _cached(self, name: str) -> Path | None:
-        if self._commit is None and self._revision is not None:
+        if self.commit is None and self._revision is not None:
             return None  # the branch may have moved
         return self._from_cache(name)
 
@@ -80,7 +86,7 @@ class HubFolder:
         from huggingface_hub import try_to_load_from_cache
 
         with self._explained():
-            found = try_to_load_from_cache(self._repository, name, revision=self._commit or self._revision)
+            found = try_to_load_from_cache(self._repository, name, revision=self.commit or self._revision)
         return self._pinned(found) if isinstance(found, str) else None
 
     def _download(self, name: str) -> Path:
@@ -88,28 +94,40 @@ class HubFolder:
 
         log.info("fetching %s from %s", name, self)
         with self._explained():
-            return self._pinned(hf_hub_download(self._repository, name, revision=self._commit or self._revision))
+            return self._pinned(hf_hub_download(self._repository, name, revision=self.commit or self._revision))
 
     def _pinned(self, path: str) -> Path:
-        self._commit = Path(path).parent.name
+        self.snapshot = Path(path).parent
         return Path(path)
 
-    @cached_property
+    @property
     def _listing(self) -> list[str]:
+        if self.commit not in self._listings:
+            listing = self._find_listing()
+            self._listings[self.commit] = listing
+        return self._listings[self.commit]
+
+    def _find_listing(self) -> list[str]:
+        """A commit's never changes. It is kept, so that a later run knows which files are absent without asking."""
         from huggingface_hub import constants, model_info
 
+        folder, key = cache_folder("listings") if self.snapshot else None, fingerprint(str(self.snapshot))
+        if stored := recall(folder, key):
+            return list(json.loads(stored))
         try:
             with self._explained():  # unlike list_repo_files, this does not retry for half a minute when offline
-                revision, seconds = self._commit or self._revision, constants.HF_HUB_DOWNLOAD_TIMEOUT
+                revision, seconds = self.commit or self._revision, constants.HF_HUB_DOWNLOAD_TIMEOUT
                 files = model_info(self._repository, revision=revision, timeout=seconds).siblings
-            return [file.rfilename for file in files or ()]
-        except InputError:
-            raise
-        except LaunchError:
-            if (config := self._from_cache("config.json")) is None:
+        except LaunchError as error:
+            if self.snapshot is None and not isinstance(error, InputError):
+                self._from_cache("config.json")
+            if self.snapshot is None:
                 raise
             log.warning("cannot reach the hub, so only the cached files of %s are at hand", self)
-            return [path.name for path in config.parent.iterdir()]
+            return [path.name for path in self.snapshot.iterdir()]
+        names = [file.rfilename for file in files or ()]
+        remember(folder, key, json.dumps(names).encode())
+        return names
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+from launcher.commands import pip
 from launcher.errors import InputError, LaunchError, brief
 
 T = TypeVar("T")
@@ -35,9 +36,8 @@ class RemotePath:
         try:
             return cls(url.rstrip("/"), fsspec.filesystem(scheme))
         except ImportError:
-            raise InputError(
-                f'{scheme}:// needs an extra. In the clone, run: pip install ".[{_EXTRAS[scheme]}]"'
-            ) from None
+            install = pip("install", f".[{_EXTRAS[scheme]}]")
+            raise InputError(f"{scheme}:// needs an extra. In the clone, run: {install}") from None
 
     def __str__(self) -> str:
         return self.url

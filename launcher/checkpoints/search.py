@@ -139,13 +139,19 @@ def _bundle_prefixes(names: list[str]) -> set[str]:
     return {part[1] for part in parts if ".ckpt" in part[0] or ".data-" in part[0]}
 
 
+def pointed_path(folder: AnyPath) -> str | None:
+    """What TensorFlow's `checkpoint` file names."""
+    if not (folder / "checkpoint").is_file():
+        return None
+    with (folder / "checkpoint").open("rb") as pointer:
+        match = re.search(rb'^model_checkpoint_path: *"(.*)"', pointer.read(4096), re.MULTILINE)
+    return match[1].decode(errors="replace") if match else None
+
+
 def _pointed_prefix(folder: AnyPath) -> set[str]:
     """For a web server that lists nothing. The pointer's own folder is another machine's, so only its name counts."""
-    if not (folder / "checkpoint").is_file():
-        return set()
-    with (folder / "checkpoint").open("rb") as pointer:
-        match = re.match(rb'model_checkpoint_path: "(?:.*[/\\])?([\w.-]+)"', pointer.read(4096))
-    return {match[1].decode()} if match and (folder / (match[1].decode() + tf_bundle.SUFFIX)).is_file() else set()
+    match = re.fullmatch(r"(?:.*[/\\])?([\w.-]+)", pointed_path(folder) or "", re.ASCII)
+    return {match[1]} if match and (folder / (match[1] + tf_bundle.SUFFIX)).is_file() else set()
 
 
 def _is_orbax(folder: AnyPath) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from launcher.checkpoints.adapters import refuse_adapters
 from launcher.checkpoints.containers import Checkpoint
 from launcher.checkpoints.folders import Folder, HubFolder, PlainFolder, is_hub_id
 from launcher.checkpoints.formats import tf_bundle
@@ -19,7 +20,7 @@ from launcher.options import ModelOptions
 log = logging.getLogger(__name__)
 
 Place = AnyPath | HubFolder
-_CONFIG_NAMES = ("config.json", "hparams.json")
+CONFIG_NAMES = ("config.json", "hparams.json")
 _OLD_BUCKETS = ("gs://neo-models/", "gs://neo-d/", "gs://test-bucket-neo/")  # EleutherAI's, long closed
 _SAMPLE_BUCKETS = ("gs://your-bucket/", "gs://your-cloud-bucket/")  # in the originals' examples; anyone may own them
 
@@ -31,6 +32,15 @@ class Source:
     checkpoint: Checkpoint
     saved_config: Config | None  # the one that lies with the weights
     folders: tuple[Folder, ...]  # the weights' own, then those of its step and its run
+    config_folder: Folder  # where --config's file lies
+
+    @property
+    def configs(self) -> list[Config]:
+        return [self.config] if self.saved_config is None else [self.config, self.saved_config]
+
+    @property
+    def folders_with_config(self) -> tuple[Folder, ...]:
+        return (*self.folders, self.config_folder)
 
     @property
     def is_on_hub(self) -> bool:
@@ -54,8 +64,13 @@ def find_source(options: ModelOptions, named: Place, found: Config | None, *, lo
         raise NoWeights(f"{place} is on the hub, and a plan reads only local weights.")
     if options.revision is not None and not isinstance(place, HubFolder):
         raise InputError(f"--revision is for models on the hub, but {place} is not there. Leave it out.")
+    adapters_matter = options.adapter is None and not local_only  # they change no plan
+    if adapters_matter:  # first, since a folder with only an adapter has no weights to find
+        refuse_adapters(_as_folder(each) for each in (named, place) if isinstance(each, HubFolder) or each.is_dir())
     checkpoint = pick_checkpoint(place, options.step)
     folders = _folders_around(checkpoint)
+    if adapters_matter:
+        refuse_adapters(folders)
     try:
         saved = _config_in(folders)
     except UnknownDialect:
@@ -65,10 +80,10 @@ def find_source(options: ModelOptions, named: Place, found: Config | None, *, lo
     config = config or (saved if options.checkpoint is None else found)
     if config is None:
         raise InputError(
-            f"{named} has no {' or '.join(_CONFIG_NAMES)}. Describe the model with --config, such as --config gpt2, "
+            f"{named} has no {' or '.join(CONFIG_NAMES)}. Describe the model with --config, such as --config gpt2, "
             "and give these weights with --checkpoint."
         )
-    return Source(options, config, checkpoint, saved, folders)
+    return Source(options, config, checkpoint, saved, folders, _as_folder(named))
 
 
 def locate(text: str, base: AnyPath, revision: str | None, role: str) -> Place:
@@ -92,6 +107,10 @@ def locate(text: str, base: AnyPath, revision: str | None, role: str) -> Place:
     raise kind(f"{role} is {brief(text, 300)}, but {path.absolute()} does not exist. Correct the path.")
 
 
+def is_dead_bucket(url: str) -> bool:
+    return url.startswith((*_OLD_BUCKETS, *_SAMPLE_BUCKETS))
+
+
 def _is_remote(text: str) -> bool:
     return "://" in text or is_hub_id(text)
 
@@ -101,7 +120,7 @@ def _as_folder(place: Place) -> Folder:
 
 
 def _config_in(folders: Sequence[Folder]) -> Config | None:
-    found = (folder.file(name) for folder in folders if (name := folder.first_of(*_CONFIG_NAMES)))
+    found = (folder.file(name) for folder in folders if (name := folder.first_of(*CONFIG_NAMES)))
     return next(map(read_config, found), None)
 
 
@@ -109,7 +128,7 @@ def _folders_around(checkpoint: Checkpoint) -> tuple[Folder, ...]:
     if not isinstance(checkpoint.folder, PlainFolder):
         return (checkpoint.folder,)
     paths = [checkpoint.folder.path.absolute()]
-    is_item = checkpoint.layout == "orbax" and not checkpoint.folder.first_of(*_CONFIG_NAMES)
+    is_item = checkpoint.layout == "orbax" and not checkpoint.folder.first_of(*CONFIG_NAMES)
     if is_item and step_of(paths[-1]) is None:  # Orbax stores no config, and its tree may have any name
         paths.append(paths[-1].parent)
     if step_of(paths[-1]) is not None:

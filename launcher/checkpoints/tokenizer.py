@@ -2,37 +2,79 @@
 
 import io
 import json
+from collections.abc import Container
+from dataclasses import dataclass
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from launcher.checkpoints.folders import Folder
+from launcher.checkpoints.folders import Folder, PlainFolder
 from launcher.checkpoints.remote import AnyPath, size_of
-from launcher.config.files import MOST_CONFIG_BYTES, read_mapping
+from launcher.checkpoints.tokenizer_settings import END_OF_TEXT, MOST_TOKENIZER_BYTES, SETTINGS_FILES, TokenizerSettings
 from launcher.errors import InputError, LaunchError, brief
 
-END_OF_TEXT = "<|endoftext|>"
-_MOST_FILE_BYTES = 128 << 20
 _MERGES_OF = {"vocab.json": "merges.txt", "encoder.json": "vocab.bpe"}
+VOCABULARY_FILES = ("tokenizer.json", *_MERGES_OF)
+UNREAD_FILES = ("spiece.model", "tokenizer.model", "sentencepiece.bpe.model", "vocab.txt")  # SentencePiece's, BERT's
+_CHAT_TEMPLATE, _MORE_CHAT_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
+TOKENIZER_FILES = (*VOCABULARY_FILES, *_MERGES_OF.values(), *UNREAD_FILES, *SETTINGS_FILES, _CHAT_TEMPLATE)
+# transformers' classes that use a vocabulary and merges as GPT-2's does, without their endings.
+_LIKE_GPT2 = ("GPT2", "GPTNeoX", "CodeGen", "PreTrained", "TokenizersBackend", "Auto")
+_BYTES = 256
 
 
-def tokenizer_in(folder: Folder) -> Tokenizer | None:
-    name = folder.first_of("tokenizer.json", *_MERGES_OF)
-    return read_tokenizer(folder, name) if name else None
+@dataclass(frozen=True)
+class SavedTokenizer:
+    tokenizer: Tokenizer  # with the settings applied
+    settings: TokenizerSettings
+    folder: Folder  # of the settings
+
+    def special_id(self, role: str) -> int | None:
+        text = self.settings.special_token(role)
+        index: int | None = self.tokenizer.token_to_id(text) if text else None
+        return index
+
+    def chat_template(self) -> Any:
+        """In tokenizer_config.json's form: its text, a list of named ones, or None. Files win over that key."""
+        templates = {}
+        if self.folder.first_of(_CHAT_TEMPLATE):
+            templates["default"] = _text(self.folder.file(_CHAT_TEMPLATE))
+        if isinstance(self.folder, PlainFolder) and (more := self.folder.path / _MORE_CHAT_TEMPLATES).is_dir():
+            files = (path for path in more.iterdir() if path.suffix == ".jinja")
+            templates |= {path.name.removesuffix(".jinja"): _text(path) for path in files}
+        if templates.keys() - {"default"}:
+            return [{"name": name, "template": text} for name, text in sorted(templates.items())]
+        return templates.get("default") or self.settings.values.get("chat_template")
 
 
-def read_tokenizer(folder: Folder, name: str) -> Tokenizer:
-    path = folder.file(name)
+def tokenizer_in(folder: Folder, settings_folder: Folder | None = None) -> SavedTokenizer | None:
+    name = folder.first_of(*VOCABULARY_FILES)
+    return read_tokenizer(folder, name, settings_folder) if name else None
+
+
+def read_tokenizer(folder: Folder, name: str, settings_folder: Folder | None = None) -> SavedTokenizer:
+    """The settings are by default those beside the file, unless its name is not one that they go with."""
+    path, beside = folder.file(name), settings_folder or folder
+    settings = TokenizerSettings.read(beside) if settings_folder or name in VOCABULARY_FILES else TokenizerSettings()
     try:
-        tokenizer = _from_vocabulary(folder, path) if name in _MERGES_OF else Tokenizer.from_str(_text(path))
-    except LaunchError:
+        tokenizer = _from_vocabulary(folder, path, settings) if name in _MERGES_OF else Tokenizer.from_str(_text(path))
+    except (LaunchError, MemoryError):
         raise
     except Exception as error:  # tokenizers raises the bare class
         raise InputError(f"{path} is not a tokenizer that can be read ({error}). Give one with --tokenizer.") from None
-    # A fine-tune's file often keeps the training run's settings, which would cut or pad prompts in silence.
+    # A fine-tune's file often keeps the training run's settings, which would cut, pad or vary prompts in silence.
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    return tokenizer
+    if isinstance(tokenizer.model, models.BPE):
+        tokenizer.model.dropout = None
+    try:
+        settings.apply(tokenizer)
+    except (ValueError, TypeError, LookupError, AttributeError) as error:  # a value of the wrong form
+        raise InputError(
+            f"{path} cannot be used with {', '.join(settings.files)}: {str(error).rstrip('.')}. Correct that, or give "
+            "another tokenizer with --tokenizer."
+        ) from None
+    return SavedTokenizer(tokenizer, settings, beside)
 
 
 def count_real_tokens(tokenizer: Tokenizer) -> int:
@@ -43,33 +85,52 @@ def count_real_tokens(tokenizer: Tokenizer) -> int:
     return count
 
 
-def _from_vocabulary(folder: Folder, vocabulary: AnyPath) -> Tokenizer:
-    def optional(name: str) -> dict[str, Any]:
-        return read_mapping(folder.file(name), MOST_CONFIG_BYTES) if folder.first_of(name) else {}
-
-    settings = optional("tokenizer_config.json")
-    lines = _text(folder.file(_MERGES_OF[vocabulary.name])).split("\n")
+def _from_vocabulary(folder: Folder, path: AnyPath, settings: TokenizerSettings) -> Tokenizer:
+    kind = settings.values.get("tokenizer_class") or "GPT2"
+    if not kind.startswith(_LIKE_GPT2):
+        raise InputError(
+            f"{path} belongs to a {brief(kind)}, which launch reads only as a tokenizer.json. Load it with "
+            "transformers' AutoTokenizer, and save it again."
+        )
+    vocabulary, merges_file = json.loads(_text(path)), folder.file(_MERGES_OF[path.name])
+    lines = _text(merges_file).split("\n")
     merges = [line.partition(" ")[::2] for line in lines if line and not line.startswith("#version")]
-    tokenizer = Tokenizer(models.BPE(json.loads(_text(vocabulary)), merges))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")))
+    if lost := _first_unmade_token(vocabulary, merges, settings.added_texts()):
+        raise InputError(
+            f"{merges_file} is cut short, or is another tokenizer's: none of its {len(merges):,} merges makes "
+            f"{brief(lost)}, token {vocabulary[lost]} of {path.name}. Copy or download it again."
+        )
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    added = {index: AddedToken(token) for token, index in optional("added_tokens.json").items()}
-    for index, entry in settings.get("added_tokens_decoder", {}).items():
-        added[int(index)] = AddedToken(**entry)
-    if (end := tokenizer.token_to_id(END_OF_TEXT)) is not None:
-        added.setdefault(end, AddedToken(END_OF_TEXT, special=True))
-    for index, token in sorted(added.items()):
-        tokenizer.add_tokens([token])
-        if tokenizer.token_to_id(token.content) != index:
-            raise ValueError(f"the added token {brief(token.content)} cannot have the id {index}")
+    if END_OF_TEXT in vocabulary:
+        tokenizer.add_special_tokens([END_OF_TEXT])
     return tokenizer
 
 
+def _first_unmade_token(vocabulary: dict[str, int], merges: list[tuple[str, str]], added: Container[str]) -> str | None:
+    """A token that a lost merge would have made: one that no merge gives, though it joins two that can be had.
+
+    Marks such as <pad> do not, and words that were appended after the end token were never learnt.
+    """
+    made = {token for token in vocabulary if len(token) == 1} | set(map("".join, merges))
+    end = vocabulary.get(END_OF_TEXT, 0)
+    for token in sorted(vocabulary.keys() - made, key=vocabulary.__getitem__):
+        if token in added or vocabulary[token] >= end >= _BYTES:
+            continue
+        if any(token[:cut] in made and token[cut:] in made for cut in range(1, min(len(token), _BYTES))):
+            return token
+    return None
+
+
 def _text(path: AnyPath) -> str:
-    if size_of(path) > _MOST_FILE_BYTES:
-        raise InputError(f"{path} is over the limit of {_MOST_FILE_BYTES >> 20} MiB. Is it the right file?")
+    if size_of(path) > MOST_TOKENIZER_BYTES:
+        raise InputError(f"{path} is over the limit of {MOST_TOKENIZER_BYTES >> 20} MiB. Is it the right file?")
     with io.TextIOWrapper(path.open("rb"), "utf-8-sig") as file:
-        return file.read()
+        try:
+            return file.read()
+        except UnicodeError:
+            raise InputError(f"{path} is cut short, or is not text. Copy or download it again.") from None
 
 
 def token_bytes(token: str) -> bytes:

@@ -54,7 +54,8 @@ def plan_run(preflight: Preflight, work: Work | None = None) -> Plan:
 
 def on_free_devices(preflight: Preflight, use: Callable[[Host, tuple[Device, ...]], T]) -> T:
     """Waits while the checks, or `use`, find the devices busy."""
-    preflight.vocabulary  # noqa: B018 - a mistake in the files should not surface only after the wait
+    # A mistake in the files should not surface only after the wait.
+    preflight.vocabulary, preflight.generation_defaults  # noqa: B018
     run = preflight.run
     deadline, announced = time.monotonic() + run.wait, False
     while True:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from launcher.devices.cpu import cpu_devices
 from launcher.devices.device import Device
+from launcher.devices.memory_cap import memory_caps
 from launcher.errors import DeviceError
 from launcher.mesh.memory import format_bytes
 from launcher.mesh.planner import Candidate, Demand, rank_meshes
@@ -20,10 +21,11 @@ def fitting_plan(demand: Demand, devices: Sequence[Device], *, every_device: boo
 def does_not_fit(nearest: Candidate, devices: Sequence[Device]) -> DeviceError:
     plan, memory = nearest.plan, nearest.memory
     options = [f"\n  {option}" for option in _options_that_fit(plan.demand, devices)]
+    caps = "".join(f" {cap}." for cap in memory_caps()) if plan.platform == "cpu" else ""
     return DeviceError(
         f"the model is {format_bytes(nearest.shortfall)} short of fitting: on the mesh {plan.mesh} it needs "
         f"{format_bytes(memory.total)} on each device ({format_bytes(memory.weights)} of it weights), and "
-        f"{plan.devices[-1].kind} has {format_bytes(plan.budget)} to spare.\n"
+        f"{plan.devices[-1].kind} has {format_bytes(plan.budget)} to spare.{caps}\n"
         + (f"Any one of these would fit:{''.join(options)}" if options else "Free some memory, or use larger devices.")
     )
 

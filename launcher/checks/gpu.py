@@ -7,8 +7,9 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from launcher.checks.result import ACCEPT_THE_CPU, IF_YOURS, Result, pip
+from launcher.checks.result import ACCEPT_THE_CPU, IF_YOURS, Result
 from launcher.checks.software import install_jax
+from launcher.commands import pip
 from launcher.devices.amd import VISIBILITY_SETTINGS
 from launcher.devices.cuda_visibility import Card
 from launcher.devices.device import summarize

@@ -21,6 +21,7 @@ def check_config(preflight: Preflight, _host: Host) -> Result:
 
 def check_checkpoint(preflight: Preflight, _host: Host) -> Result:
     checkpoint = preflight.source.checkpoint
+    preflight.generation_defaults  # noqa: B018 - it lies with the weights, and a prediction would refuse it
     if not checkpoint.is_downloaded():
         return Result(
             "warn", f"{checkpoint} is not downloaded, so it is unchecked", "# the first prediction fetches it"
@@ -32,6 +33,9 @@ def check_checkpoint(preflight: Preflight, _host: Host) -> Result:
 
 def check_tokenizer(preflight: Preflight, _host: Host) -> Result:
     vocabulary = preflight.vocabulary
+    if vocabulary.unread_file:
+        summary = f"launch does not read {vocabulary.unread_file}, so prompts must be token ids"
+        return Result("warn", summary, "# give it as a tokenizer.json, with --tokenizer")
     if vocabulary.tokenizer is None:
         fix = "# name one with --tokenizer: gpt2, if the model kept GPT-2's"
         return Result("warn", "there is no tokenizer, so prompts must be token ids", fix)

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from launcher.checks.result import pip
+from launcher.commands import pip
 from launcher.errors import InputError, LaunchError
 from launcher.mesh.mesh_tensorflow import Layout, dimensions
 from launcher.spec import ModelSpec

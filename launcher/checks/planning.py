@@ -3,18 +3,21 @@
 import logging
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
+from launcher.checkpoints.folders import PlainFolder
 from launcher.checks.fit import does_not_fit
 from launcher.checks.gate import admit
 from launcher.checks.mtf_verify import verify_layout
 from launcher.checks.preflight import Preflight
-from launcher.config.mesh_transformer_jax import legal_shard_counts
+from launcher.config.mesh_transformer_jax import MOST_SHARDS, legal_shard_counts
 from launcher.devices.catalogue import named_hardware
 from launcher.devices.device import Device
 from launcher.devices.host import Host
 from launcher.devices.request import DeviceRequest
-from launcher.errors import InputError
+from launcher.errors import DeviceError, InputError
+from launcher.mesh.memory import format_bytes
 from launcher.mesh.mesh_tensorflow import Layout, derive_layout, device_name, objection
 from launcher.mesh.mesh_transformer_jax import Replicas, derive_replicas
 from launcher.mesh.planner import Candidate, rank_meshes
@@ -57,7 +60,7 @@ class Planning:
                 footprint.at_precision("bfloat16"),
                 self.batch,
                 self.devices,
-                legal_shard_counts(footprint.spec),
+                [count for count in legal_shard_counts(footprint.spec) if count <= MOST_SHARDS],
                 self.saved_shards,
             )
         return None
@@ -68,6 +71,46 @@ class Planning:
             return on_disk
         fields = self.preflight.config.fields
         return fields.integer("cores_per_replica") if fields.values.get("cores_per_replica") else None
+
+    @property
+    def local_folder(self) -> Path | None:
+        """Of the weights, if they are on this machine."""
+        folder = self.preflight.source.checkpoint.folder if self.preflight.has_source else None
+        return folder.path if isinstance(folder, PlainFolder) and isinstance(folder.path, Path) else None
+
+    @cached_property
+    def corrections(self) -> dict[str, object]:
+        """Keys whose values the original tool needs to be the tensors' own. We take them from the tensors anyway."""
+        preflight, corrections = self.preflight, dict[str, object]()
+        if preflight.has_source and preflight.spec.vocab_size != preflight.config.spec.vocab_size:
+            corrections["n_vocab"] = preflight.spec.vocab_size
+        says_bfloat16 = preflight.config.fields.values.get("precision") == "bfloat16"
+        if isinstance(self.original, Layout) and self._is_bfloat16 != says_bfloat16:
+            corrections["precision"] = "float32" if says_bfloat16 else "bfloat16"
+        return corrections
+
+    @property
+    def _is_bfloat16(self) -> bool:
+        if self.preflight.has_source:
+            return self.preflight.tensors["embedding.weight"].dtype.name == "bfloat16"
+        return self.preflight.config.fields.values.get("precision") == "bfloat16"
+
+    def original_refusal(self) -> str | None:
+        """Why no config would have the original tool run on these devices."""
+        original = self.original
+        if isinstance(original, Layout) and self._is_bfloat16 and self.devices[0].platform == "cpu":
+            return "gpt-neo cannot run bfloat16 weights on a CPU, where its TensorFlow has no kernels for them"
+        if original is None or original.fits:
+            return None
+        need = f"needs {format_bytes(original.bytes_per_device)} on each device even at best, which these do not have"
+        if isinstance(original, Layout):
+            return f"gpt-neo itself {need}"
+        lean = format_bytes(original.lean_bytes_per_device)
+        return f"mesh-transformer-jax itself {need} (a script like its resharding_example.py would need {lean})"
+
+    def require_original_runs(self) -> None:
+        if refusal := self.original_refusal():
+            raise DeviceError(f"{refusal}. Use other devices, or `launch predict`.")
 
     def own_mesh_objection(self) -> str | None:
         config, values = self.preflight.config, self.preflight.config.fields.values
@@ -93,6 +136,7 @@ class Planning:
             facts |= {
                 f"original_{key}" if key in facts else key: value for key, value in own.items() if value is not None
             }
+            facts["original_fits"] = self.original_refusal() is None
         return facts
 
     def require_fit(self) -> None:
@@ -103,11 +147,3 @@ class Planning:
         if not isinstance(self.original, Layout):
             raise InputError(f"--verify tests a gpt-neo layout, but {self.preflight.config.path} is not gpt-neo's.")
         return verify_layout(self.preflight.early_spec, self.batch, self.original)
-
-    def reshard_advice(self) -> str | None:
-        if not isinstance(self.original, Replicas) or self.original.cores_per_replica == self.saved_shards:
-            return None
-        return (
-            f"the checkpoint is cut into {self.saved_shards or 'another number of'} shards, so mesh-transformer-jax "
-            f"needs it cut again: launch convert --to mtj --shards {self.original.cores_per_replica}"
-        )

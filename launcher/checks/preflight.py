@@ -8,17 +8,19 @@ from functools import cached_property
 from launcher.checkpoints.search import NoWeights
 from launcher.checkpoints.source import Place, Source, config_at, find_source, locate_config
 from launcher.checkpoints.tensor import Tensor
+from launcher.checkpoints.tokenizer import SavedTokenizer
 from launcher.checks.configs import agreed_spec
 from launcher.checks.prompts import PromptRules, Vocabulary
 from launcher.checks.tensors import match_tensors
-from launcher.checks.vocabulary import find_vocabulary
+from launcher.checks.vocabulary import describe_vocabulary, find_generation_config, find_tokenizer
 from launcher.config.fields import Config
+from launcher.config.generation import GenerationConfig
 from launcher.errors import InputError
 from launcher.mesh.axes import MeshShape
 from launcher.mesh.memory import Footprint
 from launcher.mesh.planner import Demand
 from launcher.mesh.shapes import Work
-from launcher.options import Generation, ModelOptions, RunOptions
+from launcher.options import Generation, GenerationDefaults, ModelOptions, RunOptions
 from launcher.spec import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -89,8 +91,22 @@ class Preflight:
         return self.run.context or longest
 
     @cached_property
+    def generation_config(self) -> GenerationConfig:
+        return find_generation_config(self.source)
+
+    @cached_property
+    def generation_defaults(self) -> GenerationDefaults:
+        self.generation_config.require_computed()
+        return self.generation_config.defaults()
+
+    @cached_property
+    def saved_tokenizer(self) -> SavedTokenizer | None:
+        return find_tokenizer(self.source, self.early_spec.vocab_size)
+
+    @cached_property
     def vocabulary(self) -> Vocabulary:
-        return find_vocabulary(self.source, self.early_spec.vocab_size)
+        size = self.early_spec.vocab_size
+        return describe_vocabulary(self.source, size, self.saved_tokenizer, self.generation_config)
 
     @cached_property
     def mesh(self) -> MeshShape | None:
@@ -101,7 +117,7 @@ class Preflight:
         return Work(self.run.batch or 1, self.context)
 
     def prompt_rules(self, generation: Generation) -> PromptRules:
-        return PromptRules(self.vocabulary, self.context, generation)
+        return PromptRules(self.vocabulary, self.context, generation, self.generation_defaults.new_tokens)
 
     def demand(self, work: Work, *, fetch: bool) -> Demand:
         """Until the weights are read, their stored type is the bound, unless the config records a narrower one."""

@@ -24,8 +24,15 @@ class Vocabulary:
     real_size: int  # ids from here on are padding, and are never picked
     end_tokens: tuple[int, ...]
     tokenizer: Tokenizer | None
+    start_tokens: tuple[int, ...] = ()  # what the tokenizer puts before a text
+    unread_file: str | None = None  # of the model's own tokenizer, where that is of a kind that we do not read
 
     def require_tokenizer(self, need: str) -> Tokenizer:
+        if self.unread_file:
+            raise InputError(
+                f"{need} needs the model's tokenizer, but launch does not read {self.unread_file}. Give it as a "
+                "tokenizer.json with --tokenizer, or work with token ids."
+            )
         if self.tokenizer is None:
             raise InputError(
                 f"{need} needs a tokenizer, and none lies with the weights. Name one with --tokenizer "
@@ -39,6 +46,7 @@ class PromptRules:
     vocabulary: Vocabulary
     context: int
     generation: Generation
+    default_new_tokens: int = DEFAULT_NEW_TOKENS
 
     def __post_init__(self) -> None:
         if self.generation.stop:
@@ -52,10 +60,17 @@ class PromptRules:
     def longest(self, prompt_length: int) -> int:
         """How many tokens a prompt and its completion can come to."""
         wanted = self.generation.max_new_tokens
-        return min(self.context, prompt_length + (DEFAULT_NEW_TOKENS if wanted is None else wanted))
+        return min(self.context, prompt_length + (self.default_new_tokens if wanted is None else wanted))
 
     def encode(self, prompt: object) -> list[int]:
-        tokens = self._fit(self._token_ids(prompt) or self._start_of_text())
+        return self._checked(self.start_of(prompt), self._token_ids(prompt))
+
+    def start_of(self, prompt: object) -> list[int]:
+        """The tokens that are put before a prompt. Token ids get none."""
+        return list(self.vocabulary.start_tokens) if isinstance(prompt, str) else []
+
+    def _checked(self, start: list[int], body: list[int]) -> list[int]:
+        tokens = self._fit(start + body or self._start_of_text(), len(start))
         if min(tokens) < 0 or max(tokens) >= self.vocabulary.size:
             stray = next(token for token in tokens if not 0 <= token < self.vocabulary.size)
             raise InputError(
@@ -68,13 +83,15 @@ class PromptRules:
         """A context and its continuation, each tokenized alone, and how many of the tokens are the context's."""
         if not (isinstance(pair, list | tuple) and len(pair) == 2):
             raise InputError(f"{brief(pair)} is not a pair. Give (context, continuation).")
-        context, continuation = self._token_ids(pair[0]) or self._start_of_text(), self._token_ids(pair[1])
-        if len(continuation) >= self.context:
+        start, context, continuation = self.start_of(pair[0]), self._token_ids(pair[0]), self._token_ids(pair[1])
+        if len(continuation) > (room := self.context - max(1, len(start))):
             raise InputError(
                 f"the continuation has {len(continuation):,} tokens, but the context of {self.context} has room for "
-                f"{self.context - 1}. Score it in parts."
+                f"{room}. Score it in parts."
             )
-        tokens = self.encode(context + continuation)
+        if not start + context:
+            context = self._start_of_text()
+        tokens = self._checked(start, context + continuation)
         return tokens, len(tokens) - len(continuation)
 
     def _token_ids(self, prompt: object) -> list[int]:
@@ -107,19 +124,24 @@ class PromptRules:
 
     def _start_of_text(self) -> list[int]:
         """In training, every document followed an end-of-text token."""
+        if self.vocabulary.start_tokens:
+            return list(self.vocabulary.start_tokens)
         if not self.vocabulary.end_tokens:
             raise InputError(
                 "the prompt is empty, and the model has no end-of-text token to start from. Give a prompt."
             )
         return [self.vocabulary.end_tokens[0]]
 
-    def _fit(self, tokens: list[int]) -> list[int]:
+    def _fit(self, tokens: list[int], start_length: int) -> list[int]:
+        """Truncating spares the start tokens."""
         wanted = self.generation.max_new_tokens
         room = self.context - (1 if wanted is None else wanted)
         if len(tokens) <= room:
             return tokens
         if self.generation.truncate:
-            return tokens[-(self.context - min(DEFAULT_NEW_TOKENS, self.context // 2) if wanted is None else room) :]
+            kept = self.context - min(self.default_new_tokens, self.context // 2) if wanted is None else room
+            start = tokens[: min(start_length, kept)]
+            return start + tokens[len(tokens) - kept + len(start) :]
         fewer = f"ask for --max-new-tokens {self.context - len(tokens)}, " if len(tokens) < self.context else ""
         raise PromptTooLong(
             f"the prompt has {len(tokens):,} tokens, but the context of {self.context} has room for {room} beside "

@@ -1,7 +1,5 @@
 """What a check is, and what it returns."""
 
-import shlex
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -32,8 +30,3 @@ def run_check(check: Callable[..., Result | None], *subject: object) -> Result |
         return Result(
             "fail", f"the check crashed: {type(error).__name__}: {error}", "# report this, with `launch doctor --json`"
         )
-
-
-def pip(*arguments: str) -> str:
-    """For the Python that is running, whichever is first on the PATH."""
-    return shlex.join([sys.executable, "-m", "pip", *arguments])

@@ -10,7 +10,8 @@ from pathlib import Path
 from packaging.specifiers import SpecifierSet
 
 from launcher.cache import cache_folder, cache_root
-from launcher.checks.result import ACCEPT_THE_CPU, Result, pip
+from launcher.checks.result import ACCEPT_THE_CPU, Result
+from launcher.commands import pip
 from launcher.devices.cpu import instruction_set, usable_cores
 from launcher.devices.host import Host
 from launcher.devices.packages import installed, requirement_of

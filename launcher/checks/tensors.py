@@ -30,6 +30,12 @@ def match_tensors(source: Source, spec: ModelSpec) -> tuple[ModelSpec, dict[str,
             "weights were made with."
         )
 
+    # A wrong width makes every shape wrong, so it is named before any tensor is blamed.
+    if (table := found.get("embedding.weight")) and table[1].shape[:1] not in ((), (spec.width,)):
+        raise mismatch(
+            f"{source.config.fields.name_of('width')} is {spec.width}, but the weights are {table[1].shape[0]} wide: "
+            f"{table[0]} is {list(table[1].shape)}, where the config needs {[spec.width, spec.vocab_size]}"
+        )
     expected = spec.tensors()
     for name, (stored_name, tensor) in found.items():
         if name not in expected:

@@ -7,8 +7,9 @@ from dataclasses import replace
 
 from packaging.version import Version
 
-from launcher.checks.result import IF_YOURS, Result, Status, pip
+from launcher.checks.result import IF_YOURS, Result, Status
 from launcher.checks.software import install_jax
+from launcher.commands import pip
 from launcher.devices.device import summarize
 from launcher.devices.host import Host
 from launcher.devices.packages import installed, requirement_of

@@ -1,16 +1,23 @@
-"""Finds a model's tokenizer and its end-of-text token."""
+"""Finds a model's tokenizer, its own settings for generating, and its end-of-text tokens."""
 
 import logging
 from pathlib import Path
 
-from tokenizers import Tokenizer
-
-from launcher.checkpoints.folders import HubFolder, PlainFolder
+from launcher.checkpoints.folders import Folder, HubFolder, PlainFolder
 from launcher.checkpoints.remote import AnyPath
 from launcher.checkpoints.source import Source, locate
-from launcher.checkpoints.tokenizer import END_OF_TEXT, count_real_tokens, read_tokenizer, tokenizer_in
+from launcher.checkpoints.tokenizer import (
+    UNREAD_FILES,
+    VOCABULARY_FILES,
+    SavedTokenizer,
+    count_real_tokens,
+    read_tokenizer,
+    tokenizer_in,
+)
+from launcher.checkpoints.tokenizer_settings import END_OF_TEXT, SETTINGS_FILES, start_tokens
 from launcher.checks.prompts import Vocabulary
 from launcher.config.files import bundled_configs, read_config
+from launcher.config.generation import GENERATION_CONFIG, GenerationConfig
 from launcher.errors import InputError, LaunchError
 
 log = logging.getLogger(__name__)
@@ -19,21 +26,19 @@ _GPT2_TOKENS = 50257
 _GPT2_END = (50256,)
 
 
-def find_vocabulary(source: Source, size: int) -> Vocabulary:
-    tokenizer, real_size = _stated_tokenizer(source, size), size
-    if tokenizer is None and size >= _GPT2_TOKENS and _always_used_gpt2(source):
-        try:
-            tokenizer = _named("gpt2", Path())
-        except LaunchError as error:  # token ids still work
-            log.warning("GPT-2's tokenizer cannot be had: %s", error)
-            real_size = _GPT2_TOKENS
-    if tokenizer is not None:
-        real_size = min(size, count_real_tokens(tokenizer))
-    ends = tuple(token for token in _end_tokens(source, tokenizer) if token < size)
-    return Vocabulary(size, max([real_size, *(token + 1 for token in ends)]), ends, tokenizer)
+def find_generation_config(source: Source) -> GenerationConfig:
+    if source.options.generation_config == "none":
+        return GenerationConfig()
+    # Beside a config of another dialect, it would be some other model's.
+    folders = source.folders_with_config if source.config.dialect == "huggingface" else source.folders
+    for folder in folders:
+        if folder.first_of(GENERATION_CONFIG):
+            return GenerationConfig.read(folder.file(GENERATION_CONFIG))
+    older = (GenerationConfig.within(config) for config in source.configs if config.dialect == "huggingface")
+    return next((each for each in older if each.values), GenerationConfig())
 
 
-def _stated_tokenizer(source: Source, size: int) -> Tokenizer | None:
+def find_tokenizer(source: Source, size: int) -> SavedTokenizer | None:
     """Never a guess: a model with GPT-2's number of tokens may have other tokens."""
     options, config = source.options, source.config
     if options.tokenizer is not None:
@@ -41,33 +46,76 @@ def _stated_tokenizer(source: Source, size: int) -> Tokenizer | None:
     named, base = config.tokenizer, config.path.parent
     if named and named != config.checkpoint and options.checkpoint is None:
         return _named(named, base)
-    folders = source.folders if source.is_on_hub else (*source.folders, PlainFolder(base))
-    beside = next(filter(None, map(tokenizer_in, folders)), None)
-    return _named(named, base) if beside is None and named and size == config.spec.vocab_size else beside
+    folders = _tokenizer_folders(source)
+    for folder in folders:
+        if beside := tokenizer_in(folder):
+            return beside
+        if folder.first_of(*UNREAD_FILES):  # the base's tokenizer must not stand in for it
+            return None
+    settings_folder = next((folder for folder in folders if folder.first_of(*SETTINGS_FILES)), None)
+    if named and size == config.spec.vocab_size:
+        return _named(named, base, settings_folder)
+    if _always_used_gpt2(source, size):
+        try:
+            return _named("gpt2", Path(), settings_folder)
+        except LaunchError as error:  # token ids still work
+            log.warning("GPT-2's tokenizer cannot be had: %s", error)
+    return None
 
 
-def _always_used_gpt2(source: Source) -> bool:
-    configs = filter(None, (source.config, source.saved_config))
-    return source.checkpoint.layout == "mtj" or any(config.implies_gpt2_tokens for config in configs)
+def describe_vocabulary(source: Source, size: int, saved: SavedTokenizer | None, own: GenerationConfig) -> Vocabulary:
+    ends = tuple(token for token in _end_tokens(source, saved, own) if token < size)
+    if saved:
+        real_size = min(size, count_real_tokens(saved.tokenizer))
+    else:
+        real_size = _GPT2_TOKENS if _always_used_gpt2(source, size) else size
+    real_size = max([real_size, *(token + 1 for token in ends)])
+    if saved:
+        return Vocabulary(size, real_size, ends, saved.tokenizer, start_tokens(saved.tokenizer))
+    return Vocabulary(size, real_size, ends, None, unread_file=_unread_file(source))
 
 
-def _end_tokens(source: Source, tokenizer: Tokenizer | None) -> tuple[int, ...]:
-    configs = filter(None, (source.config, source.saved_config))
-    stated = next((config.end_tokens for config in configs if config.end_tokens is not None), _GPT2_END)
-    # transformers writes GPT-2's id into the configs of models with tokenizers of their own.
-    if stated == _GPT2_END and tokenizer and (own := tokenizer.token_to_id(END_OF_TEXT)) is not None:
-        return (own,)
-    return stated
+def _tokenizer_folders(source: Source) -> tuple[Folder, ...]:
+    return source.folders if source.is_on_hub else source.folders_with_config
 
 
-def _named(text: str, base: AnyPath) -> Tokenizer:
+def _unread_file(source: Source) -> str | None:
+    for folder in _tokenizer_folders(source):
+        if name := folder.first_of(*UNREAD_FILES):
+            return f"{folder}/{name}"
+    return None
+
+
+def _always_used_gpt2(source: Source, size: int) -> bool:
+    is_implied = source.checkpoint.layout == "mtj" or any(config.implies_gpt2_tokens for config in source.configs)
+    return is_implied and size >= _GPT2_TOKENS
+
+
+def _end_tokens(source: Source, saved: SavedTokenizer | None, own: GenerationConfig) -> tuple[int, ...]:
+    in_configs = [config.end_tokens for config in source.configs]
+    if source.config.dialect == "launch" and source.config.end_tokens not in (None, _GPT2_END):
+        return source.config.end_tokens or ()
+    if own.end_tokens not in (None, _GPT2_END) and not own.is_derived:
+        return own.end_tokens or ()
+    stated = next((tokens for tokens in (own.end_tokens, *in_configs) if tokens is not None), _GPT2_END)
+    if saved is None:
+        return stated
+    # transformers writes GPT-2's id by default, and a fine-tune that adds an end token keeps its base's config.
+    stock = saved.tokenizer.token_to_id(END_OF_TEXT)
+    if stated not in (_GPT2_END, (stock,)):
+        return stated
+    known = (token for token in (saved.special_id("eos_token"), stock) if token is not None)
+    return tuple(dict.fromkeys(known)) or stated
+
+
+def _named(text: str, base: AnyPath, settings_folder: Folder | None = None) -> SavedTokenizer:
     bundled = bundled_configs().get(text.lower())
-    if bundled and not ((base / text).is_dir() and tokenizer_in(PlainFolder(base / text))):
+    if bundled and not ((base / text).is_dir() and PlainFolder(base / text).first_of(*VOCABULARY_FILES)):
         place: AnyPath | HubFolder = HubFolder(read_config(bundled).tokenizer or text, None)
     else:
         place = locate(text, base, None, "--tokenizer")
     if not isinstance(place, HubFolder) and not place.is_dir():
-        return read_tokenizer(PlainFolder(place.parent), place.name)
-    if tokenizer := tokenizer_in(place if isinstance(place, HubFolder) else PlainFolder(place)):
-        return tokenizer
+        return read_tokenizer(PlainFolder(place.parent), place.name, settings_folder)
+    if saved := tokenizer_in(place if isinstance(place, HubFolder) else PlainFolder(place), settings_folder):
+        return saved
     raise InputError(f"{place} has no tokenizer.json, vocab.json or encoder.json. Give the folder that has one.")

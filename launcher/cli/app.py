@@ -1,9 +1,11 @@
 """The `launch` command."""
 
+import contextlib
 import os
 import sys
 import time
 from collections.abc import Callable
+from typing import Annotated
 
 import typer
 
@@ -14,7 +16,9 @@ from launcher.cli.doctor import doctor
 from launcher.cli.plan import plan
 from launcher.cli.predict import predict
 from launcher.cli.serve import serve
+from launcher.devices.memory_cap import shortage_explained
 from launcher.errors import LaunchError
+from launcher.interrupts import INTERRUPTED, orderly_interrupts
 
 app = typer.Typer(
     help="Run GPT-Neo, GPT-J and GPT-2 checkpoints on whatever devices this machine has.",
@@ -26,6 +30,21 @@ for command in (predict, doctor, plan, convert, serve, bench):
     app.command()(command)
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"launch {version('mesh-launcher')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _own_options(
+    _version: Annotated[bool, typer.Option("--version", help="Show the version.", callback=_print_version)] = False,
+) -> None:
+    pass
+
+
 def main() -> None:
     run_command(lambda: app(prog_name="launch"))
 
@@ -35,11 +54,12 @@ def run_command(command: Callable[[], object]) -> None:
     start_logging()
     status: object = 0
     try:
-        command()
+        with orderly_interrupts(), shortage_explained():
+            command()
     except SystemExit as ending:
         status = ending.code
     except KeyboardInterrupt:
-        status = 130
+        status = INTERRUPTED
     except LaunchError as error:
         report_error(str(error))
         status = error.exit_status
@@ -53,4 +73,9 @@ def run_command(command: Callable[[], object]) -> None:
         # An orderly end would wait for processes that are gone or still working. The pause lets them report first.
         time.sleep(1)
         os._exit(status if isinstance(status, int) else 1)
+    if status == INTERRUPTED and "jax" in sys.modules:
+        # XLA may still be compiling in a thread, which an orderly end would crash.
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+        os._exit(INTERRUPTED)
     raise SystemExit(status)

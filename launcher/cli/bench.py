@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from launcher.engine.model import Model
 
 _MOST_RUNS, _ENOUGH_SECONDS = 5, 5.0
+_GREEDY = {"temperature": 0, "repetition_penalty": 1, "samples": 1, "stop": (), "ignore_eos": True}  # for any model
 
 
 def bench(
@@ -26,6 +27,8 @@ def bench(
     step: shared.Step = None,
     revision: shared.Revision = None,
     tokenizer: shared.Tokenizer = None,
+    adapter: shared.Adapter = None,
+    generation_config: shared.GenerationConfig = "auto",
     precision: shared.Precision = "auto",
     devices: shared.Devices = "auto",
     mesh: shared.Mesh = None,
@@ -40,13 +43,13 @@ def bench(
     from launcher.engine.startup import start_model
 
     preflight = Preflight(
-        ModelOptions(config, checkpoint, step, revision, tokenizer),
+        ModelOptions(config, checkpoint, step, revision, tokenizer, adapter, generation_config),
         RunOptions(precision, devices, mesh, batch, context, processes=1),
     )
     check_devices(preflight)
     if preflight.context < 2:
         raise InputError("--context 1 has no room for a prompt and a new token. Use 2 or more.")
-    model = start_model(preflight, progress=progress)
+    model = start_model(preflight, progress=progress, options={"max_new_tokens": 0, **_GREEDY})
     if not as_json:
         print(f"{'work':<8} {'prompts':>7} {'in':>5} {'out':>5} {'tokens/s':>9}")
     for standard in WORKLOADS:
@@ -68,6 +71,6 @@ def _median_seconds(model: "Model", work: Workload) -> float:
     while len(times) < _MOST_RUNS and sum(times) < _ENOUGH_SECONDS:
         prompts = [random.choices(tokens, k=work.prompt_tokens) for _ in range(work.prompts)]
         started = model.programs.clock()
-        model.generate(prompts, max_new_tokens=work.new_tokens, temperature=0, ignore_eos=True)
+        model.generate(prompts, max_new_tokens=work.new_tokens, **_GREEDY)
         times.append(model.programs.clock() - started)
     return statistics.median(times)

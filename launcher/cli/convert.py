@@ -1,7 +1,6 @@
 """`launch convert`."""
 
 import math
-import re
 import shutil
 from dataclasses import replace
 from enum import StrEnum
@@ -19,10 +18,6 @@ from launcher.options import ModelOptions, RunOptions
 if TYPE_CHECKING:
     from launcher.checkpoints.writers.export import Export
     from launcher.checks.preflight import Preflight
-
-_OUR_NAMES = re.compile(
-    r"(config|tokenizer|tokenizer_config|meta)\.json|model\.safetensors|step_\d+|_METADATA|(transformer|lm_head)\..+"
-)
 
 
 class Target(StrEnum):
@@ -42,6 +37,8 @@ def convert(
     step: shared.Step = None,
     revision: shared.Revision = None,
     tokenizer: shared.Tokenizer = None,
+    adapter: shared.Adapter = None,
+    generation_config: shared.GenerationConfig = "auto",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier output.")] = False,
     dtype: Annotated[
         str | None, Option(metavar="TYPE", help="float32, bfloat16, float16, or for gguf q8_0. Default: round nothing.")
@@ -50,6 +47,8 @@ def convert(
     verbose: shared.Verbose = False,
 ) -> None:
     """Write a checkpoint in another format."""
+    from launcher.checkpoints.writers.earlier import require_earlier_output
+    from launcher.checks.inputs import model_files
     from launcher.checks.preflight import Preflight
     from launcher.drafts import check_destination, drafted
     from launcher.mesh.memory import format_bytes
@@ -57,16 +56,16 @@ def convert(
     if shards is not None and to is not Target.mtj:
         raise InputError(f"--shards is for --to mtj, not {to}. Leave it out.")
     output, writer = output.expanduser(), import_module(f"launcher.checkpoints.writers.{to}")
+    options = ModelOptions(config, checkpoint, step, revision, tokenizer, adapter, generation_config)
+    preflight = Preflight(options, RunOptions())
+    if any(output.resolve() == Path(text).expanduser().resolve() for text in (config, checkpoint) if text):
+        raise InputError(f"--output {output} would replace the input. Name another.")
+    # First, since --overwrite must be advised only where it is safe.
+    require_earlier_output(output)
     check_destination(output, overwrite, ())
-    # --overwrite deletes a folder whole, so it may hold only what we write.
-    for stranger in (child for child in output.glob("*") if not _OUR_NAMES.fullmatch(child.name)):
-        raise InputError(f"{output} does not hold an earlier output alone: it has {stranger.name}. Name another.")
-    preflight = Preflight(ModelOptions(config, checkpoint, step, revision, tokenizer), RunOptions())
     export = _export_of(preflight, output.name, dtype and dtype.lower(), shards)
     writer.check(export)
-    named_tokenizer = Path(tokenizer).expanduser() if tokenizer else None
-    files = {tensor.file for tensor in export.tensors.values()}
-    check_destination(output, overwrite, [preflight.config.path, named_tokenizer, *files])
+    check_destination(output, overwrite, model_files(preflight))
     total = sum(math.prod(tensor.shape) for tensor in export.tensors.values())
     least = (
         total * {"float32": 4, "q8_0": 1}.get(dtype, 2)
@@ -80,7 +79,7 @@ def convert(
 
     log.info("converting %s to %s", preflight.source.checkpoint, to)
     written = 0
-    with progress("converting") as report, drafted(output, overwrite) as draft:
+    with progress("converting") as report, drafted(output, overwrite, require_earlier_output) as draft:
 
         def count(values: int) -> None:
             nonlocal written
@@ -100,8 +99,18 @@ def _export_of(preflight: "Preflight", name: str, dtype: str | None, shards: int
     if preflight.config.spec.tied_head and not spec.tied_head and same_values(*tables):
         spec = replace(spec, tied_head=True)
         del tensors["head.weight"]
+    if vocabulary.unread_file:
+        log.warning("launch does not read %s, so the output has no tokenizer: copy its files", vocabulary.unread_file)
     checkpoint = preflight.source.checkpoint
     return Export(
-        spec, tensors, preflight.config, vocabulary.tokenizer, vocabulary.end_tokens, name, checkpoint.step, dtype,
-        checkpoint.shard_count if shards is None else shards,
-    )  # fmt: skip
+        spec=spec,
+        tensors=tensors,
+        config=preflight.config,
+        saved_tokenizer=preflight.saved_tokenizer,
+        end_tokens=vocabulary.end_tokens,
+        name=name,
+        step=checkpoint.step,
+        dtype=dtype,
+        shards=checkpoint.shard_count if shards is None else shards,
+        generation_config=preflight.generation_config,
+    )

@@ -30,6 +30,8 @@ def doctor(
     step: shared.Step = None,
     revision: shared.Revision = None,
     tokenizer: shared.Tokenizer = None,
+    adapter: shared.Adapter = None,
+    generation_config: shared.GenerationConfig = "auto",
     as_json: Annotated[bool, Option("--json", help="Print the devices and the results as JSON.")] = False,
     fix: Annotated[bool, Option("--fix", help="Remove a leftover TPU lock file. Never ends a process.")] = False,
     verbose: shared.Verbose = False,
@@ -40,9 +42,13 @@ def doctor(
     from launcher.devices.sysroot import sysroot
     from launcher.devices.tpu_lock import lock_path, remove_leftover
 
-    if config is None and (checkpoint, step, revision, tokenizer) != (None,) * 4:
-        raise InputError("--checkpoint, --step, --revision and --tokenizer belong to a model. Name it with --config.")
-    model = None if config is None else ModelOptions(config, checkpoint, step, revision, tokenizer)
+    if config is None and (checkpoint, step, revision, tokenizer, adapter) != (None,) * 5:
+        raise InputError("--checkpoint, --step, --revision, --tokenizer and --adapter belong to a model. Add --config.")
+    model = (
+        None
+        if config is None
+        else ModelOptions(config, checkpoint, step, revision, tokenizer, adapter, generation_config)
+    )
     names = checks or []
     require_known(names, model)
     sysroot()  # a wrong one is bad input, not a finding of every check

@@ -72,13 +72,15 @@ def predict(arguments: argparse.Namespace) -> None:
     output = Path(f"predictions_{arguments.sacred_id}_{preflight.source.checkpoint.step or 0}.txt")
     check_destination(output, True, [arguments.prompt])
 
-    model = start_model(preflight, Work(samples, len(prompt) + count), progress=progress)
+    options = {"max_new_tokens": count, "samples": samples}
+    if arguments.entmax_sampling:
+        options |= {"entmax": True, "temperature": 1}
+    model = start_model(preflight, Work(samples, len(prompt) + count), progress=progress, options=options)
     log.info("generating up to %d tokens, %d times", count, samples)
-    sampling = {"entmax": True, "temperature": 1} if arguments.entmax_sampling else {}
     start = [] if fields.flag("remove_partial_sequences", False) or not text else prompt
     report = "".join(
         f"{'=' * 40} SAMPLE {index} {'=' * 40}\n{tokenizer.decode(start + each.tokens, False)}\n{'=' * 80}\n"
-        for index, each in enumerate(model.generate([prompt], max_new_tokens=count, samples=samples, **sampling))
+        for index, each in enumerate(model.generate([prompt], **options))
     )
     if output.exists():  # the original would overwrite it
         kept = next(name for number in itertools.count(1) if not os.path.lexists(name := f"{output}.~{number}~"))

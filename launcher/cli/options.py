@@ -29,6 +29,13 @@ Tokenizer = Annotated[
     str | None,
     Option(metavar="PATH", help="A tokenizer's file, folder, hub id or bundled name.", rich_help_panel=_MODEL),
 ]
+Adapter = Annotated[
+    str | None, Option(metavar="none", help="Run the weights without an adapter beside them.", rich_help_panel=_MODEL)
+]
+GenerationConfig = Annotated[
+    str,
+    Option(metavar="auto|none", help="none sets the model's own sampling settings aside.", rich_help_panel=_MODEL),
+]
 Precision = Annotated[
     str,
     Option(

@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import io
-import json
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -11,19 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
+from launcher.checks.inputs import refuse_model_file
+from launcher.checks.preflight import Preflight
 from launcher.cli.prompt_files import Job
-from launcher.cli.results import json_line, known_part, result_keys
+from launcher.cli.resume import Written, find_written
 from launcher.errors import InputError
 from launcher.options import Generation
-
-
-@dataclass(frozen=True)
-class Written:
-    """What an earlier run left."""
-
-    results: int = 0
-    whole_bytes: int = 0  # up to the end of the last whole line
-    file_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -32,7 +24,7 @@ class Output:
     overwrite: bool = False
     resume: bool = False
 
-    def check(self, inputs: Iterable[Path | None]) -> None:
+    def check(self, inputs: Iterable[Path], preflight: Preflight) -> None:
         if self.overwrite and self.resume:
             raise InputError("--overwrite and --resume contradict each other. Give one.")
         if self.path is None:
@@ -42,26 +34,22 @@ class Output:
         if self.path.is_dir() or not os.access(self.path if self.path.exists() else self.path.parent, os.W_OK):
             raise InputError(f"cannot write --output {self.path}. Name a file in a folder that exists and is yours.")
         if self.path.is_file():
-            if any(path and os.path.isfile(path) and self.path.samefile(path) for path in inputs):
+            files = ("/dev/stdin" if str(path) == "-" else path for path in inputs)
+            if any(os.path.isfile(path) and self.path.samefile(path) for path in files):
                 raise InputError(f"--output {self.path} is also an input. Name another file.")
+            refuse_model_file(self.path, preflight)
             if not (self.overwrite or self.resume):
                 raise InputError(f"{self.path} exists. Add --resume to go on from it, or --overwrite to replace it.")
+
+    @property
+    def can_be_resumed(self) -> bool:
+        """Not so a pipe or a device."""
+        return self.path is not None and (self.path.is_file() or not self.path.exists())
 
     def find_written(self, jobs: Iterable[Job], generation: Generation) -> Written:
         if not (self.resume and self.path and self.path.is_file()):
             return Written()
-        results, whole_bytes, expected = 0, 0, iter(jobs)
-        with self.path.open("rb") as file:
-            for line in file:
-                job = next(expected, None)
-                if job is None or not _is_result(line, job, generation):
-                    raise InputError(
-                        f"cannot resume: line {results + 1} of {self.path} is not the result of these prompts and "
-                        "options. Use the same ones as before, or another --output."
-                    )
-                if line.endswith(b"\n"):
-                    results, whole_bytes = results + 1, whole_bytes + len(line)
-            return Written(results, whole_bytes, file.tell())
+        return find_written(self.path, jobs, generation)
 
     @contextlib.contextmanager
     def opened(self, written: Written) -> Iterator[TextIO]:
@@ -81,13 +69,3 @@ class Output:
                     raise InputError(f"another process is writing {self.path}. Let it end, or name another file.")
                 file.truncate(written.whole_bytes)
             yield file
-
-
-def _is_result(line: bytes, job: Job, generation: Generation) -> bool:
-    start = json_line(known_part(job, generation)).removesuffix("}\n").encode()
-    if not line.endswith(b"\n"):  # cut off as it was written
-        return line.startswith(start) or start.startswith(line)
-    try:
-        return line.startswith(start) and json.loads(line).keys() == {*job.extras, *result_keys(generation)}
-    except ValueError:
-        return False

@@ -10,7 +10,7 @@ from typer import Option
 
 from launcher.cli import options as shared
 from launcher.cli.console import log
-from launcher.errors import LaunchError
+from launcher.errors import InputError, LaunchError
 from launcher.options import ModelOptions, RunOptions
 
 
@@ -26,6 +26,8 @@ def plan(
     step: shared.Step = None,
     revision: shared.Revision = None,
     tokenizer: shared.Tokenizer = None,
+    adapter: shared.Adapter = None,
+    generation_config: shared.GenerationConfig = "auto",
     precision: shared.Precision = "auto",
     devices: Annotated[
         str, Option(metavar="WHICH", help="As for predict, or elsewhere: tpu-v3-8, h100:4, gpu-6GiB:1.")
@@ -39,25 +41,37 @@ def plan(
     ] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the output file.")] = False,
     verify: Annotated[bool, Option("--verify", help="Have Mesh TensorFlow run the layout.")] = False,
+    for_command: Annotated[
+        str | None, Option(metavar="TEXT", help="Fail if this command of the original tool is known not to work.")
+    ] = None,
     verbose: shared.Verbose = False,
 ) -> None:
     """Choose a mesh, and rewrite a config for it."""
+    from launcher.checks.obstacles import find_obstacles
     from launcher.checks.planning import Planning
     from launcher.checks.preflight import Preflight
     from launcher.checks.rewriting import check_output, write_config
     from launcher.cli.plan_report import print_difference, print_plan
 
     try:
-        options = ModelOptions(config, checkpoint, step, revision, tokenizer)
+        options = ModelOptions(config, checkpoint, step, revision, tokenizer, adapter, generation_config)
         planning = Planning(Preflight(options, RunOptions(precision, devices, mesh, batch, context), True))
         if output is not None:
             check_output(planning, output.expanduser(), overwrite)
-        facts = planning.facts()
+        facts, obstacles = planning.facts(), find_obstacles(planning, for_command or "")
+        if planning.original is not None:
+            facts["original_obstacles"] = [obstacle.text for obstacle in obstacles]
         if result_format is Format.text:
             print_plan(planning)
         elif result_format is Format.json:
             print(json.dumps(facts, indent=2))
         planning.require_fit()
+        if output is not None or for_command is not None:
+            planning.require_original_runs()
+        if for_command is not None and (certain := [each.text for each in obstacles if each.is_certain]):
+            raise InputError("\n".join(["the command would not work.", *certain]))
+        for obstacle in obstacles:
+            log.warning("%s", obstacle.text)
         if verify:
             log.info("%s", planning.verify())
         if output is not None:

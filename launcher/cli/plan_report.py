@@ -64,13 +64,12 @@ def print_plan(planning: Planning) -> None:
             row("", f"the config as it is would fail on these devices: {printable(objection)}")
     else:
         row("original", f"cores_per_replica {original.cores_per_replica}, tpu_size {original.tpu_size}")
-        if advice := planning.reshard_advice():
-            row("", advice)
-    row(
-        "",
-        f"it needs about {format_bytes(original.bytes_per_device)} a device",
-        ("" if original.fits else ", too much", "red"),
-    )
+    for key, value in planning.corrections.items():
+        row("", f"the config as it is would fail on these weights: {key} must be {value}")
+    if refusal := planning.original_refusal():
+        row("", (refusal, "red"))
+    else:
+        row("", f"it needs about {format_bytes(original.bytes_per_device)} a device")
 
 
 def print_difference(before: str, after: str, *, to_stdout: bool) -> None:

@@ -25,6 +25,8 @@ def predict(
     step: shared.Step = None,
     revision: shared.Revision = None,
     tokenizer: shared.Tokenizer = None,
+    adapter: shared.Adapter = None,
+    generation_config: shared.GenerationConfig = "auto",
     prompt: Annotated[
         Path | None, _input(metavar="FILE", help="A file that holds one prompt; - is standard input.")
     ] = None,
@@ -34,16 +36,18 @@ def predict(
     truncate: Annotated[bool, _input("--truncate", help="Keep the end of a prompt that is too long.")] = False,
     max_new_tokens: Annotated[
         int | None,
-        _sampling(metavar="N", help=f"Default: {DEFAULT_NEW_TOKENS}, or what the context has room for."),
+        _sampling(metavar="N", help=f"Default: the model's own or {DEFAULT_NEW_TOKENS}, as the context has room."),
     ] = None,
-    temperature: Annotated[float, _sampling(metavar="T", help="0 is greedy.")] = DEFAULT_TEMPERATURE,
-    top_k: Annotated[int, _sampling(metavar="K", help="Keep the K likeliest tokens; 0 keeps all.")] = 0,
-    top_p: Annotated[float, _sampling(metavar="P", help="Keep the likeliest tokens that add up to P.")] = 1.0,
+    temperature: Annotated[
+        float | None, _sampling(metavar="T", help=f"0 is greedy. Default: the model's own, or {DEFAULT_TEMPERATURE}.")
+    ] = None,
+    top_k: Annotated[int | None, _sampling(metavar="K", help="Keep the K likeliest tokens; 0 keeps all.")] = None,
+    top_p: Annotated[float | None, _sampling(metavar="P", help="Keep the likeliest tokens that add up to P.")] = None,
     repetition_penalty: Annotated[
-        float, _sampling(metavar="R", help="Above 1, makes tokens already seen less likely.")
-    ] = 1.0,
+        float | None, _sampling(metavar="R", help="Above 1, makes tokens already seen less likely.")
+    ] = None,
     seed: Annotated[int | None, _sampling(metavar="S", help="Makes sampling repeatable.")] = None,
-    samples: Annotated[int, _sampling(metavar="N", help="Completions for each prompt.")] = 1,
+    samples: Annotated[int | None, _sampling(metavar="N", help="Completions for each prompt.")] = None,
     stop: Annotated[list[str] | None, _sampling(metavar="TEXT", help="End before this text. May be repeated.")] = None,
     ignore_eos: Annotated[bool, _sampling("--ignore-eos", help="Go on past end-of-text.")] = False,
     no_speculation: Annotated[
@@ -73,25 +77,26 @@ def predict(
     from launcher.cli.output import Output
     from launcher.cli.prediction import Prediction
 
-    generation = Generation(
-        max_new_tokens=max_new_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        repetition_penalty=repetition_penalty,
-        seed=seed,
-        samples=samples,
-        stop=stop or (),
-        ignore_eos=ignore_eos,
-        truncate=truncate,
-        logprobs=logprobs,
-        no_speculation=no_speculation,
-    )
+    options = {
+        "max_new_tokens": max_new_tokens,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "repetition_penalty": repetition_penalty,
+        "seed": seed,
+        "samples": samples,
+        "stop": stop or None,
+        "ignore_eos": ignore_eos,
+        "truncate": truncate,
+        "logprobs": logprobs,
+        "no_speculation": no_speculation,
+    }
+    Generation.from_keywords(options)  # a mistyped one is refused before any file is read
     preflight = Preflight(
-        ModelOptions(config, checkpoint, step, revision, tokenizer),
+        ModelOptions(config, checkpoint, step, revision, tokenizer, adapter, generation_config),
         RunOptions(precision, devices, mesh, batch, context, wait, coordinator, processes, process_id),
     )
     needs_json = bool(prompts or logprobs or resume or (output and output.suffix == ".jsonl"))
     as_json = needs_json if result_format is None else result_format is Format.jsonl
     destination = Output(None if output is None or str(output) == "-" else output.expanduser(), overwrite, resume)
-    Prediction(preflight, generation, destination, as_json).run(text or [], prompt, prompts)
+    Prediction(preflight, options, destination, as_json).run(text or [], prompt, prompts)

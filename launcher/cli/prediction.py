@@ -1,26 +1,30 @@
 """`launch predict`: one run, from its prompts to its closing figures."""
 
 import contextlib
+import json
 import os
 import sys
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 from launcher.checks.admission import check_devices
 from launcher.checks.preflight import Preflight
 from launcher.cli.console import log, progress, report_error, reserve_standard_output
-from launcher.cli.output import Output, Written
+from launcher.cli.output import Output
 from launcher.cli.prompt_files import Job, JobList, RawPrompt, read_prompts
 from launcher.cli.results import JsonPrinter, Printer, TextPrinter, result_keys
+from launcher.cli.resume import Written, agree, can_replay
+from launcher.cli.run_record import RunRecord
 from launcher.engine.completion import Draft
 from launcher.engine.peers import Peers
 from launcher.engine.startup import start_model
 from launcher.errors import InputError
+from launcher.mesh.shapes import Work
 from launcher.options import Generation
 
 if TYPE_CHECKING:
@@ -33,7 +37,7 @@ _NOWHERE = Output(Path(os.devnull))  # only the first process of a run prints
 @dataclass(frozen=True)
 class Prediction:
     preflight: Preflight
-    generation: Generation
+    options: Mapping[str, Any]  # for generating; None where the user left one out
     output: Output
     as_json: bool
 
@@ -41,8 +45,12 @@ class Prediction:
     def _peers(self) -> Peers:
         return Peers.of(self.preflight.run)
 
+    @cached_property
+    def generation(self) -> Generation:
+        return self.preflight.generation_defaults.resolve(self.options)
+
     def run(self, texts: Sequence[str], text_file: Path | None, lines_file: Path | None) -> None:
-        if not self.as_json and (self.generation.logprobs or self.output.resume):
+        if not self.as_json and (self.options["logprobs"] or self.output.resume):
             raise InputError("--logprobs and --resume need --format jsonl. Leave --format text out.")
         peers = self._peers
         if not peers.is_first and self.output != _NOWHERE:
@@ -51,7 +59,7 @@ class Prediction:
         if peers.cluster:
             reserve_standard_output()
         inputs = [path.expanduser() for path in (text_file, lines_file) if path]
-        self.output.check([*inputs, Path(self.preflight.model.config)])
+        self.output.check([*inputs, Path(self.preflight.model.config)], self.preflight)
         check_devices(self.preflight)
         if texts or inputs:
             self._run_given(read_prompts(texts, text_file, lines_file))
@@ -64,23 +72,50 @@ class Prediction:
         rules = self.preflight.prompt_rules(self.generation)
         jobs = JobList(prompts, rules, result_keys(self.generation) if self.as_json else ())
         written = self.output.find_written(jobs, self.generation)
+        record = None
+        if self.as_json and self.output.path and self.output.can_be_resumed:
+            record = RunRecord(self.output.path, self.preflight, rules)
+        is_known = not written.results or (record is not None and record.vouches_for(written.first))
         if written.results:
             log.info("resuming: %s has %d of the %d results", self.output.path, written.results, len(jobs))
         if written.results == len(jobs) and not self._peers.cluster:
             return
-        model = start_model(self.preflight, jobs.work, (jobs.digest, self.generation), progress)
+        model = start_model(self.preflight, jobs.work, (jobs.digest, self.generation), progress, self.options)
+        skipped, replayed = model.peers.from_first([written.results, 0 if is_known else len(written.last)])
+        if replayed:
+            self._check_by_replaying(model, list(islice(jobs, skipped - replayed, skipped)), jobs.work, written)
+        weights = record.weights() if record else {}
+
+        def write_record(line: str) -> None:
+            if record:
+                record.write(weights, written.first or json.loads(line))
+
         with self.output.opened(written) as file:
             try:
-                self._complete(model, jobs, file, skipped=model.peers.from_first(written.results))
+                self._complete(model, jobs, file, skipped, write_record)
             except KeyboardInterrupt:
                 again = ". Run again with --resume to go on" if self.output.path and self.as_json else ""
                 log.info("\ninterrupted%s", again)
                 raise
 
+    def _check_by_replaying(self, model: "Model", jobs: list[Job], work: Work, written: Written) -> None:
+        """For a file that has no record of its run, such as a copy."""
+        if not can_replay(self.generation):
+            log.warning("%s has no record of its run, so its weights and options are not checked", self.output.path)
+            return
+        rules = model.prompt_rules(self.generation)
+        drafts = (model.draft(job.tokens, job.sample, rules) for job in jobs)
+        completions = [draft.completion() for draft in model.decode(drafts, work) if draft.finish_reason]
+        if not model.peers.from_first(agree(written.last, completions, self.generation)):
+            raise InputError(
+                f"cannot resume: these weights and options do not give the last results in {self.output.path}. Use "
+                "the same as before, or another --output."
+            )
+
     def _run_typed(self) -> None:
         rules = self.preflight.prompt_rules(self.generation)
         rules.vocabulary.require_tokenizer("typing prompts")
-        model = start_model(self.preflight, progress=progress)
+        model = start_model(self.preflight, progress=progress, options=self.options)
         log.info("Type a prompt. Ctrl-C stops an answer, and Ctrl-D ends.")
         with self.output.opened(Written()) as file:
             for text in _typed_lines():
@@ -91,10 +126,19 @@ class Prediction:
                 except KeyboardInterrupt:
                     print(file=sys.stderr)
 
-    def _complete(self, model: "Model", jobs: JobList, file: TextIO, *, skipped: int = 0) -> None:
+    def _complete(
+        self,
+        model: "Model",
+        jobs: JobList,
+        file: TextIO,
+        skipped: int = 0,
+        on_first: Callable[[str], None] | None = None,
+    ) -> None:
         rules, count = model.prompt_rules(self.generation), len(jobs) - skipped
         printer: Printer = (
-            JsonPrinter(file, self.generation) if self.as_json else TextPrinter(file, rules, headed=len(jobs) > 1)
+            JsonPrinter(file, self.generation, on_first)
+            if self.as_json
+            else TextPrinter(file, rules, headed=len(jobs) > 1)
         )
         started_jobs: deque[Job] = deque()
 

@@ -15,6 +15,7 @@ from typing import Any, TextIO
 
 from launcher.checks.prompts import MOST_PROMPT_CHARACTERS, PromptRules
 from launcher.cli.console import log
+from launcher.cli.json_lines import MOST_LEVELS, parse_line
 from launcher.errors import InputError, brief
 from launcher.mesh.shapes import Work
 
@@ -120,8 +121,12 @@ def _parse_line(line: str, origin: str) -> RawPrompt:
     rule = 'Each line must be one object, such as {"prompt": "text"} or {"prompt": [464, 3290]}.'
     _checked_text(line, origin)
     try:
-        entry = json.loads(line)
-    except (ValueError, RecursionError) as error:
+        entry = parse_line(line)
+    except RecursionError:
+        raise InputError(
+            f"{origin} is nested over {MOST_LEVELS} levels deep, which is the limit. Flatten it."
+        ) from None
+    except ValueError as error:
         cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
         raise InputError(f"{origin} is not JSON ({cause}). {rule}") from None
     if not isinstance(entry, dict) or "prompt" not in entry:
@@ -131,7 +136,7 @@ def _parse_line(line: str, origin: str) -> RawPrompt:
 
 def _checked_text(text: str, origin: str) -> str:
     if "\0" in text:  # UTF-16 without a mark decodes as UTF-8, into nonsense
-        raise InputError(f"{origin} has zero bytes, so it is not UTF-8 text. Save it as UTF-8.")
+        raise InputError(f"{origin} has zero bytes, so it is not UTF-8 text. If it is text, save it as UTF-8.")
     return text
 
 
@@ -146,4 +151,4 @@ def _opened(path: Path, option: str, hint: str = "") -> Iterator[TextIO]:
     except OSError as error:
         raise InputError(f"cannot read {option} {brief(str(path), 300)}: {error.strerror}.{hint}") from None
     except UnicodeError as error:
-        raise InputError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
+        raise InputError(f"{path} is not UTF-8 text ({error}). If it is text, save it as UTF-8.") from None

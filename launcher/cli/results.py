@@ -1,19 +1,17 @@
 """Prints completions as text or as JSON lines."""
 
-import json
-import re
 import sys
+from collections.abc import Callable
 from dataclasses import fields
 from typing import Any, Protocol, TextIO
 
 from launcher.checks.prompts import PromptRules
 from launcher.cli.console import printable
+from launcher.cli.json_lines import json_line
 from launcher.cli.prompt_files import Job
 from launcher.engine.completion import Completion, Draft
 from launcher.options import Generation
 
-# JSON allows these bare, but terminals obey some, line splitters break at others, and surrogates have no UTF-8.
-_UNSAFE_IN_A_LINE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _DIM, _PLAIN = "\x1b[2m", "\x1b[0m"
 
 
@@ -32,19 +30,19 @@ def known_part(job: Job, generation: Generation) -> dict[str, Any]:
     return {**job.extras, **({"sample": job.sample} if generation.samples > 1 else {}), "prompt_tokens": job.tokens}
 
 
-def json_line(record: dict[str, Any]) -> str:
-    line = json.dumps(record, ensure_ascii=False)
-    return _UNSAFE_IN_A_LINE.sub(lambda match: f"\\u{ord(match[0]):04x}", line) + "\n"
-
-
 class JsonPrinter:
-    def __init__(self, file: TextIO, generation: Generation) -> None:
+    def __init__(self, file: TextIO, generation: Generation, on_first: Callable[[str], None] | None = None) -> None:
         self._file, self._generation, self._keys = file, generation, result_keys(generation)
+        self._on_first = on_first
 
     def show(self, job: Job, draft: Draft) -> None:
         if draft.finish_reason:
             made = {key: value for key, value in vars(draft.completion()).items() if key in self._keys}
-            self._file.write(json_line(known_part(job, self._generation) | made))
+            line = json_line(known_part(job, self._generation) | made)
+            if self._on_first:
+                self._on_first(line)
+                self._on_first = None
+            self._file.write(line)
             self._file.flush()
 
 

@@ -21,6 +21,8 @@ def serve(
     step: shared.Step = None,
     revision: shared.Revision = None,
     tokenizer: shared.Tokenizer = None,
+    adapter: shared.Adapter = None,
+    generation_config: shared.GenerationConfig = "auto",
     host: Annotated[str, _server(metavar="ADDRESS", help="Any but loopback needs --api-key.")] = "127.0.0.1",
     port: Annotated[int, _server(metavar="N", min=0, max=65535, help="0 takes a free one.")] = 8000,
     api_key: Annotated[
@@ -46,7 +48,7 @@ def serve(
     from launcher.server import access, app
 
     preflight = Preflight(
-        ModelOptions(config, checkpoint, step, revision, tokenizer),
+        ModelOptions(config, checkpoint, step, revision, tokenizer, adapter, generation_config),
         RunOptions(precision, devices, mesh, batch, context, wait, processes=1),
     )
     listener, who = access.listen(host, port, api_key, allow_anyone)

@@ -13,6 +13,10 @@ T = TypeVar("T")
 Dialect = Literal["launch", "huggingface", "gpt-neo", "mesh-transformer-jax", "openai"]
 MOST_LAYERS = 4096
 _LARGEST_SIZE = 2**24
+_SIZE_KEYS = {
+    "width": ("width", "hidden_size", "n_embd", "d_model"),
+    "heads": ("heads", "num_attention_heads", "num_heads", "n_head", "n_heads"),
+}
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,12 @@ class Fields:
         number = _as_number(self._get(key, default))
         if not 0 < number < math.inf:
             self.refuse(key, "a positive number")
+        return number
+
+    def number(self, key: str) -> float:
+        number = _as_number(self._get(key, None))
+        if not math.isfinite(number):
+            self.refuse(key, "a number")
         return number
 
     def flag(self, key: str, default: bool) -> bool:
@@ -78,6 +88,10 @@ class Fields:
                 case _:
                     self.refuse(key, 'pairs of kinds and repeats, such as [[["global", "local"], 6]]')
         return windows
+
+    def name_of(self, size: Literal["width", "heads"]) -> str:
+        """The key under which this config states a size."""
+        return next((key for key in _SIZE_KEYS[size] if key in self.values), f"the default {size}")
 
     def refuse_any(self, keys: Iterable[str]) -> None:
         for key in keys:

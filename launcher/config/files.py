@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from launcher.config.binary import is_binary, unread_model
 from launcher.config.fields import Config, Fields
 from launcher.config.gpt_neo import is_gpt_neo, read_gpt_neo
 from launcher.config.huggingface import is_huggingface, read_huggingface
@@ -13,6 +14,7 @@ from launcher.config.mesh_transformer_jax import is_mesh_transformer_jax, read_m
 from launcher.config.native import read_native
 from launcher.config.openai import is_openai, read_openai
 from launcher.errors import InputError, brief
+from launcher.spec import UnevenHeads
 
 BUNDLED = Path(__file__).with_name("bundled")
 MOST_CONFIG_BYTES = 1 << 20
@@ -44,6 +46,8 @@ def read_config(path: Any) -> Config:
             "this is not a config of Hugging Face (model_type), gpt-neo or OpenAI (n_vocab and n_embd), "
             "mesh-transformer-jax (d_model) or launch (family). Describe the model as docs/configs.md shows."
         )
+    except UnevenHeads as error:
+        raise InputError(f"{path}: {error} Correct {fields.name_of('width')} or {fields.name_of('heads')}.") from None
     except InputError as error:
         raise type(error)(f"{path}: {error}") from None
 
@@ -53,8 +57,13 @@ def read_mapping(path: Any, most_bytes: int) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             content = file.read(most_bytes + 1)
+        if kind := unread_model(content):
+            raise InputError(f"it is {kind}")
+        doubt = "Is it the right file?" + (" Weights go in --checkpoint." if is_binary(content) else "")
         if len(content) > most_bytes:
-            raise InputError(f"it is over the limit of {most_bytes:,} bytes. Is it the right file?")
+            raise InputError(f"it is over the limit of {most_bytes:,} bytes. {doubt}")
+        if is_binary(content):
+            raise InputError(f"it is a binary file, not text. {doubt}")
         if not content.strip():
             raise InputError("it is empty.")
         is_json = path.suffix.lower() == ".json"

@@ -84,9 +84,13 @@ def huggingface_values(spec: ModelSpec, end_tokens: tuple[int, ...], dtype: str)
         "layer_norm_epsilon": spec.norm_epsilon,
         "tie_word_embeddings": spec.tied_head,
         "bos_token_id": next(iter(end_tokens), None),
-        "eos_token_id": list(end_tokens) if len(end_tokens) > 1 else next(iter(end_tokens), None),
+        "eos_token_id": token_ids_value(end_tokens),
         "dtype": dtype,
     }
+
+
+def token_ids_value(tokens: tuple[int, ...]) -> list[int] | int | None:
+    return list(tokens) if len(tokens) > 1 else next(iter(tokens), None)
 
 
 def _rotary_dims(fields: Fields, head_dim: int) -> int:

@@ -7,6 +7,8 @@ from typing import Any
 from launcher.config.fields import MOST_LAYERS, Config, Fields
 from launcher.spec import ModelSpec
 
+MOST_SHARDS = 8  # its scripts for one host assert this
+
 
 def is_mesh_transformer_jax(fields: Fields) -> bool:
     return "d_model" in fields.values and "n_vocab" in fields.values

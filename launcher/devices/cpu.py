@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from launcher.devices.device import Device
+from launcher.devices.memory_cap import memory_caps
 from launcher.devices.sysroot import read, system_path
 from launcher.errors import InputError, brief
 
@@ -62,6 +63,8 @@ def memory_limits() -> tuple[int, int]:
         if limit.isdecimal():
             held = re.findall(r"^(?:anon|shmem|total_rss|total_shmem) (\d+)", read(group / "memory.stat"), re.MULTILINE)
             total, free = min(total, int(limit)), min(free, int(limit) - sum(map(int, held)))
+    for cap in memory_caps():
+        total, free = min(total, cap.size), min(free, cap.free_bytes())
     return total, max(0, min(free, total))
 
 

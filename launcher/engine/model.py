@@ -12,13 +12,14 @@ from typing import Any, TypeVar
 from launcher.checks.prompts import Prompt, PromptRules, Vocabulary
 from launcher.engine.batcher import Batcher
 from launcher.engine.completion import Completion, Draft, Score
+from launcher.engine.lifetime import RUNTIME
 from launcher.engine.peers import Peers
 from launcher.engine.programs import Programs
 from launcher.engine.speculation import Guesser
 from launcher.errors import InputError
 from launcher.mesh.planner import Plan
 from launcher.mesh.shapes import Work
-from launcher.options import Generation
+from launcher.options import Generation, GenerationDefaults
 
 T = TypeVar("T")
 
@@ -36,16 +37,24 @@ def _each(name: str, items: Iterable[Any], encode: Callable[[Any], T]) -> list[T
 class Model:
     """Made by `launcher.load`. No two calls share a cache at one time, so they may overlap."""
 
-    def __init__(self, programs: Programs, plan: Plan, vocabulary: Vocabulary, weight_bytes: int, peers: Peers) -> None:
+    def __init__(
+        self,
+        programs: Programs,
+        plan: Plan,
+        vocabulary: Vocabulary,
+        defaults: GenerationDefaults,
+        weight_bytes: int,
+        peers: Peers,
+    ) -> None:
         self.programs, self.plan, self.vocabulary, self.weight_bytes = programs, plan, vocabulary, weight_bytes
-        self.peers = peers
+        self.defaults, self.peers = defaults, peers
         self.guesser = Guesser(programs, plan.sketch_bytes > 0)
         self._idle: deque[Batcher] = deque(maxlen=1)  # the last call's, whose cache the next may continue
         self._chance = random.Random(peers.from_first(secrets.randbits(128)))  # every process draws alike
 
     def generate(self, prompts: str | Iterable[Prompt], **options: Any) -> list[Completion]:
         """One completion for each prompt and sample, in order. Options are those of `launch predict`."""
-        rules = self.prompt_rules(Generation.from_keywords(options))
+        rules = self.prompt_rules(self.defaults.resolve(options))
         encoded = _each("prompts", [prompts] if isinstance(prompts, str) else prompts, rules.encode)
         if not encoded:
             return []
@@ -57,7 +66,7 @@ class Model:
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
         """Pieces of one completion's text, as they become final."""
-        rules = self.prompt_rules(Generation.from_keywords(options))
+        rules = self.prompt_rules(self.defaults.resolve({"samples": 1} | options))
         self.vocabulary.require_tokenizer("streaming text")
         if rules.generation.samples > 1:
             raise InputError(f"samples is {rules.generation.samples}, but a stream is one completion. Use generate.")
@@ -78,7 +87,7 @@ class Model:
         ]
 
     def prompt_rules(self, generation: Generation) -> PromptRules:
-        return PromptRules(self.vocabulary, self.plan.demand.context, generation)
+        return PromptRules(self.vocabulary, self.plan.demand.context, generation, self.defaults.new_tokens)
 
     def draft(
         self, prompt: list[int], sample: int, rules: PromptRules, scored_from: int = 1, alternatives: int = 0
@@ -91,7 +100,8 @@ class Model:
             if (idle := self._idle.pop()).shape == shape:
                 return idle
             del idle  # before its successor takes memory
-        return Batcher(self.programs, shape, self.guesser)
+        with RUNTIME.in_use():
+            return Batcher(self.programs, shape, self.guesser)
 
     def decode(self, drafts: Iterable[Draft], work: Work) -> Iterator[Draft]:
         """Runs the drafts that `work` describes, taking each only when a slot is free.
@@ -109,7 +119,7 @@ class Model:
             if not started:
                 self._idle.append(batcher)
                 return
-            with self.peers.watched():
+            with RUNTIME.in_use(), self.peers.watched():
                 batcher.step()
             while started and started[0].finish_reason:
                 yield started.popleft()

@@ -1,5 +1,6 @@
 """The compiled programs, and the arrays that they work on. Per-step arrays hold each data replica's part in turn."""
 
+import threading
 import time
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -29,10 +30,19 @@ class Programs:
     def __init__(self, transformer: Transformer, weights: Weights, mesh: Mesh, real_size: int) -> None:
         self.weights, self.mesh, self.real_size, self.spec = weights, mesh, real_size, transformer.spec
         self.compiled: dict[Hashable, jax.stages.Compiled] = {}
-        self.compile_seconds = 0.0
+        self._thread = threading.local()
         self._transformer, self.kernels = transformer, transformer.kernels
         self.several_hosts = jax.process_count() > 1 and mesh.is_multi_process
         self._for_host = PartitionSpec() if self.several_hosts else _ROWS
+
+    @property
+    def compile_seconds(self) -> float:
+        """This thread's own: with another's, its clock could run backwards."""
+        return getattr(self._thread, "compile_seconds", 0.0)
+
+    @compile_seconds.setter
+    def compile_seconds(self, seconds: float) -> None:
+        self._thread.compile_seconds = seconds
 
     def clock(self) -> float:
         """Seconds, with compiling left out."""

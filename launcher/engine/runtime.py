@@ -12,6 +12,7 @@ from launcher.checks.gate import ON_THE_CPU
 from launcher.devices.cpu import usable_cores
 from launcher.devices.device import Device, Platform
 from launcher.devices.sysroot import sysroot
+from launcher.engine.lifetime import RUNTIME
 from launcher.engine.peers import Peers
 from launcher.errors import DeviceError, InputError, brief
 
@@ -35,6 +36,7 @@ def start_devices(devices: Sequence[Device], need_bytes: int | None, peers: Peer
             os.environ.setdefault(name, value)
     import jax
 
+    RUNTIME.mark_started()
     if is_ours:
         # Naming the backend makes JAX raise its error, where it would otherwise take the CPU.
         jax.config.update("jax_platforms", "cpu" if backend == "cpu" else f"{backend},cpu")

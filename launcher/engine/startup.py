@@ -12,19 +12,22 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from launcher.cache import fingerprint
+from launcher.checkpoints.identity import files_digest, values_digest
 from launcher.checkpoints.tensor import Tensor
 from launcher.checks.admission import on_free_devices, plan_run
 from launcher.checks.fit import fitting_plan
 from launcher.checks.preflight import Preflight
 from launcher.checks.prompts import Vocabulary
 from launcher.devices.device import Device, summarize
+from launcher.engine.lifetime import RUNTIME
 from launcher.engine.peers import Peers
 from launcher.engine.runtime import choose_kernels, start_devices
-from launcher.errors import InputError
+from launcher.errors import InputError, brief
 from launcher.mesh.axes import DATA, MODEL
 from launcher.mesh.memory import format_bytes
 from launcher.mesh.planner import Plan
 from launcher.mesh.shapes import Work
+from launcher.options import GenerationDefaults
 
 if TYPE_CHECKING:
     from launcher.engine.model import Model
@@ -43,18 +46,22 @@ def start_model(
     work: Work | None = None,
     identity: object = None,
     progress: Progress = _silently,
+    options: Mapping[str, Any] | None = None,
 ) -> "Model":
-    """`identity` stands for the work itself, which the processes of one run must share."""
+    """`identity` stands for the work itself, which the processes of one run must share.
+
+    `options` are the user's for generating, so that the run can say which of the model's own it takes.
+    """
     peers = Peers.of(preflight.run)
     if peers.cluster:
         plan, devices = _plan_together(preflight, peers, work, identity)
-        _announce(preflight, plan)
+        _announce(preflight, plan, options or {})
     else:
         plan = plan_run(preflight, work)
-        _announce(preflight, plan)
+        _announce(preflight, plan, options or {})
         devices = start_devices(plan.devices, plan.largest_need(work or Work(10**6, preflight.context, True)), peers)
-
-    return load_model(plan, devices, preflight.tensors, preflight.vocabulary, peers, progress)
+    vocabulary, defaults = preflight.vocabulary, preflight.generation_defaults
+    return load_model(plan, devices, preflight.tensors, vocabulary, defaults, peers, progress)
 
 
 def load_model(
@@ -62,6 +69,7 @@ def load_model(
     devices: list[Any],
     tensors: Mapping[str, Tensor],
     vocabulary: Vocabulary,
+    defaults: GenerationDefaults,
     peers: Peers,
     progress: Progress = _silently,
 ) -> "Model":
@@ -76,8 +84,9 @@ def load_model(
 
     spec, precision, started = plan.demand.footprint.spec, plan.demand.footprint.precision, time.perf_counter()
     mesh = Mesh(np.array(devices).reshape(plan.mesh.data, -1), (DATA, MODEL))
-    with progress("loading") as report:
+    with RUNTIME.in_use(), progress("loading") as report:
         kernels = choose_kernels(mesh.local_devices[0], precision, spec.width)
+        RUNTIME.close_before_exit()
         loader = WeightLoader(spec, tensors, precision, Placement(mesh), kernels, peers)
         programs = Programs(Transformer(spec, kernels), loader.load(report), mesh, vocabulary.real_size)
     stored = ", ".join(f"{format_bytes(count)} as {name}" for name, count in loader.bytes_by_type.most_common())
@@ -85,14 +94,20 @@ def load_model(
     arithmetic = "" if plan.demand.footprint.is_integer else f"; {kernels.cache_type} arithmetic"
     log.info("precision: %s (weights %s, %s%s)", precision, change, stored, arithmetic)
     log.info("loaded in %.1f s", time.perf_counter() - started)
-    return Model(programs, plan, vocabulary, loader.bytes_by_type.total(), peers)
+    return Model(programs, plan, vocabulary, defaults, loader.bytes_by_type.total(), peers)
 
 
-def _announce(preflight: Preflight, plan: Plan) -> None:
+def _announce(preflight: Preflight, plan: Plan, options: Mapping[str, Any]) -> None:
     spec = preflight.spec
     log.info(
         "model: %s, %d layers of width %d, from %s", spec.family, spec.layers, spec.width, preflight.source.checkpoint
     )
+    own = preflight.generation_config
+    taken = preflight.generation_defaults.taken(options)
+    if own.end_tokens and not own.is_derived:
+        taken["end tokens"] = list(preflight.vocabulary.end_tokens)
+    if taken:
+        log.info("from %s: %s", own.path, ", ".join(f"{name} {brief(value)}" for name, value in taken.items()))
     log.info("devices: %s (%s)", plan.platform, summarize(plan.devices))
     log.info("mesh: %s", plan.mesh)
 
@@ -108,7 +123,9 @@ def _plan_together(preflight: Preflight, peers: Peers, work: Work | None, identi
     by_index = {device.index: device for device in found}
     own = found if len(found) == len(started) else [by_index[each.local_hardware_id] for each in started]
     run = preflight.run.precision, demand.mesh, demand.batch, demand.context
-    job = fingerprint(preflight.spec, preflight.source.checkpoint.step, run, demand.work, identity, found[0].backend)
+    vocabulary = preflight.vocabulary
+    model = preflight.spec, vocabulary.real_size, vocabulary.end_tokens, preflight.generation_defaults
+    job = fingerprint(model, run, demand.work, identity, found[0].backend)
     told = peers.gather({
         "host": socket.gethostname(),
         "devices": [asdict(replace(device, index=each.id)) for device, each in zip(own, started, strict=True)],
@@ -119,8 +136,22 @@ def _plan_together(preflight: Preflight, peers: Peers, work: Work | None, identi
             f"process {odd[0]} has another model, other options or other prompts than process 0. Give all the same, "
             "or add --processes 1 to run each alone."
         )
+    _require_same_weights(preflight, peers)
     hosts = list(dict.fromkeys(each["host"] for each in told))
     devices = [Device(**device | {"host": hosts.index(each["host"])}) for each in told for device in each["devices"]]
     plan = fitting_plan(demand, devices, every_device=True).plan
     by_id = {each.id: each for each in jax.devices(found[0].backend)}
     return plan, [by_id[device.index] for device in plan.devices]
+
+
+def _require_same_weights(preflight: Preflight, peers: Peers) -> None:
+    """Each process loads only its own slices, so with other weights they would run a mix."""
+    if len(set(peers.gather(files_digest(preflight.source.checkpoint)))) == 1:
+        return
+    log.info("comparing the processes' copies of the weights")
+    digests = peers.gather(values_digest(preflight.spec, preflight.tensors))
+    if odd := [number for number, digest in enumerate(digests) if digest != digests[0]]:
+        raise InputError(
+            f"process {odd[0]} has other weights than process 0. Give all the same checkpoint, or add --processes 1 to "
+            "run each alone."
+        )

@@ -11,7 +11,7 @@ from aiohttp import web
 from launcher.errors import InputError, brief
 from launcher.server.refusal import Refusal
 
-BACKLOG = 1024  # a burst should be refused by us, with a reason, and not by the system
+_BACKLOG = 1024  # a burst should be refused by us, with a reason, and not by the system
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def listen(host: str, port: int, api_key: str | None, allows_anyone: bool) -> tu
             raise InputError(
                 f"--host {brief(host)} lets other machines use the model. Add --api-key KEY, or --allow-anyone."
             )
-        return socket.create_server(address, family=family, backlog=BACKLOG), Access(api_key, is_loopback)
+        return socket.create_server(address, family=family, backlog=_BACKLOG), Access(api_key, is_loopback)
     except (OSError, UnicodeError) as error:
         raise InputError(
             f"cannot listen on {brief(host)}, port {port}: {error}. Use another --host or --port."

@@ -64,10 +64,11 @@ class Answer:
         text, offsets, scores = "", list[int](), list[TokenScore]()
         if index not in self._prompt_characters:
             is_needed = order.echo or draft.generation.logprobs
-            prompt = self._spelt(tuple(draft.tokens[: draft.prompt_length]) if is_needed else ())
+            added = order.start_lengths[index // draft.generation.samples]  # a start token has no text
+            prompt = self._spelt(tuple(draft.tokens[added : draft.prompt_length]) if is_needed else ())
             self._prompt_characters[index] = len(prompt[0])
             if order.echo:
-                text, offsets = prompt[0], list(prompt[1])
+                text, offsets = prompt[0], [0] * added + prompt[1]
                 scores = [TokenScore(draft.tokens[0], 0, (), ()), *draft.prompt_scores]
         offsets += (self._prompt_characters[index] + offset for offset in piece.offsets)
         self._new_tokens += len(piece.scores)

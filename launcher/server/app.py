@@ -1,6 +1,7 @@
 """Puts the server together, and runs it until a signal says to stop."""
 
 import asyncio
+import contextlib
 import logging
 import signal
 import socket
@@ -11,9 +12,10 @@ from aiohttp.typedefs import Handler
 
 from launcher.errors import brief
 from launcher.mesh.shapes import Work
-from launcher.server.access import BACKLOG, Access
+from launcher.server.access import Access
+from launcher.server.connections import Connections
 from launcher.server.metrics import Metrics
-from launcher.server.refusal import Refusal
+from launcher.server.refusal import Refusal, failure
 from launcher.server.routes import MOST_BODY_BYTES, OPEN_PATHS, Routes
 from launcher.server.worker import Worker
 
@@ -49,9 +51,7 @@ def _as_refusal(error: Exception, request: web.Request) -> Refusal:
         return error
     if isinstance(error, web.HTTPException):
         return Refusal(error.status, f"there is no {request.method} {brief(request.path)}. Use POST /v1/completions.")
-    # Its message might quote a prompt.
-    log.error("a request failed with %s", type(error).__name__, exc_info=log.isEnabledFor(logging.DEBUG))
-    return Refusal(500, f"the server failed with {type(error).__name__}. Its --verbose log would say where.")
+    return failure(error)
 
 
 async def serve(
@@ -60,22 +60,31 @@ async def serve(
     loop, metrics, unheard = asyncio.get_running_loop(), Metrics(), logging.Logger("aiohttp")
     unheard.disabled = True  # it would quote malformed requests, and so prompts
     worker = Worker(model, work, most_waiting, metrics)
-    app = application(Routes(model, name, worker, metrics), access, metrics)
+    connections = Connections(most_waiting + worker.places)
+    app = application(Routes(model, name, worker, metrics, connections), access, metrics)
     runner = web.AppRunner(
         app, handler_cancellation=True, access_log=None, logger=unheard, shutdown_timeout=_SECONDS_TO_FINISH
     )
     await runner.setup()
+    assert runner.server is not None
     working = asyncio.ensure_future(asyncio.to_thread(worker.run, loop))
+    accepting = asyncio.ensure_future(connections.accept(listener, runner.server))
+    watching = asyncio.ensure_future(connections.drop_stalled())
     try:
-        await web.SockSite(runner, listener, backlog=BACKLOG).start()
         stopping = _next_signal(loop)
         host, port = listener.getsockname()[:2]
         log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
-        await asyncio.wait([working, stopping], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([working, accepting, stopping], return_when=asyncio.FIRST_COMPLETED)
+        accepting.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await accepting
+        listener.close()
         if not working.done():
             log.info("finishing the requests in flight; another signal ends them")
+            connections.hurry()
             await asyncio.wait([working, asyncio.ensure_future(runner.cleanup())], return_when=asyncio.FIRST_COMPLETED)
     finally:
+        watching.cancel()
         worker.stop()
     await working
 

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -21,6 +21,7 @@ MOST_COMPLETIONS = 128  # prompts times n
 MOST_LOGPROBS = 1_000_000  # in one answer
 MOST_STOPS, LONGEST_STOP = 64, 1000
 _MTJ_NEW_TOKENS = 256
+_OPENAI_DEFAULTS = {"max_new_tokens": 16, "temperature": 1}
 
 # Each parameter that is a field of Generation, with that field. The last four are our additions.
 _FIELDS = {"max_tokens": "max_new_tokens", "n": "samples"} | {
@@ -40,6 +41,7 @@ class Order:
     alternatives: int = 0
     stream: bool = False
     streams_usage: bool = False
+    start_lengths: Sequence[int] = ()  # for each prompt, how many tokens the tokenizer put before its text
 
     def drafts(self, model: "Model") -> list[Draft]:
         return [
@@ -56,9 +58,10 @@ def completion_order(body: bytes, model: "Model") -> Order:
     for name in _SWITCHES:
         if not isinstance(given.get(name, False), bool):
             raise Refusal(400, f"{name} is {brief(given[name])}, but it must be true or false.", name)
-    options = {"max_new_tokens": 16, "temperature": 1} | {
-        _FIELDS[name]: given[name] for name in _FIELDS if name in given
-    }
+    options = _OPENAI_DEFAULTS | model.defaults.taken({}) | {"samples": 1}
+    if "max_new_tokens" in model.defaults.taken({}):  # the rules know it, and cut it to the room that there is
+        del options["max_new_tokens"]
+    options |= {_FIELDS[name]: given[name] for name in _FIELDS if name in given}
     if type(seed := given.get("seed")) is int:  # OpenAI's may be negative
         options["seed"] = seed % 2**64
     with _named_as({field: name for name, field in _FIELDS.items()} | {"logprobs": "logprobs"}):
@@ -73,7 +76,8 @@ def completion_order(body: bytes, model: "Model") -> Order:
         raise Refusal(
             413, f"the answer would list over {MOST_LOGPROBS:,} log-probabilities. Split the request.", "logprobs"
         )
-    return Order(encoded, rules, echo, alternatives, given.get("stream", False), _streams_usage(given))
+    start_lengths = [len(rules.start_of(prompt)) for prompt in prompts]
+    return Order(encoded, rules, echo, alternatives, given.get("stream", False), _streams_usage(given), start_lengths)
 
 
 def mtj_order(body: bytes, model: "Model") -> Order:
@@ -84,7 +88,8 @@ def mtj_order(body: bytes, model: "Model") -> Order:
     with _named_as({"temperature": "temp", "top_p": "top_p"}):
         count = min(_MTJ_NEW_TOKENS, model.plan.demand.context // 2)
         sampling = {"temperature": given["temp"], "top_p": given["top_p"], "top_p_first": True}
-        rules = model.prompt_rules(Generation(count, ignore_eos=True, truncate=True, **sampling))
+        fixed = {"max_new_tokens": count, "samples": 1, "stop": (), "ignore_eos": True, "truncate": True}
+        rules = model.prompt_rules(model.defaults.resolve(fixed | sampling))
         return Order([rules.encode(given["context"])], rules)
 
 
@@ -106,7 +111,7 @@ def _refuse_what_is_not_honoured(given: dict[str, Any]) -> None:
             raise Refusal(
                 400, f"unknown parameter {brief(name)}. {suggest(name, _KNOWN)}", name[:80], "unknown_parameter"
             )
-        if name in neutral and value != neutral[name]:
+        if name in neutral and (value != neutral[name] or isinstance(value, bool)):
             message = f"{name} is {brief(value)}, but only {json.dumps(neutral[name])} is supported. Leave it out."
             raise Refusal(400, message, name, "unsupported_parameter")
 
@@ -114,7 +119,7 @@ def _refuse_what_is_not_honoured(given: dict[str, Any]) -> None:
 def _streams_usage(given: dict[str, Any]) -> bool:
     options = given.get("stream_options", {})
     if not isinstance(options, dict) or any(
-        value and (name, value) != ("include_usage", True) for name, value in options.items()
+        not isinstance(value, bool | None) or (value and name != "include_usage") for name, value in options.items()
     ):
         message = f'stream_options is {brief(options)}, but only {{"include_usage": true}} is supported.'
         raise Refusal(400, message, "stream_options")

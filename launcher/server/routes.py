@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import json
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
@@ -14,10 +14,11 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from launcher.devices.device import summarize
 from launcher.engine.completion import Piece
 from launcher.server.answers import Answer, Spelling
+from launcher.server.connections import Connections
 from launcher.server.metrics import Metrics
 from launcher.server.orders import Order, completion_order, mtj_order
-from launcher.server.refusal import Refusal
-from launcher.server.worker import News, Worker
+from launcher.server.refusal import Refusal, failure
+from launcher.server.worker import Worker
 
 if TYPE_CHECKING:
     from launcher.engine.model import Model
@@ -33,8 +34,9 @@ OPEN_PATHS = {*_PAGE, "/health"}  # they tell nothing about the model, so they n
 
 
 class Routes:
-    def __init__(self, model: "Model", name: str, worker: Worker, metrics: Metrics) -> None:
+    def __init__(self, model: "Model", name: str, worker: Worker, metrics: Metrics, connections: Connections) -> None:
         self._model, self._name, self._worker, self._metrics = model, name, worker, metrics
+        self._connections = connections
         self._spelling, self._started = Spelling(model.vocabulary.tokenizer), int(time.time())
 
     def table(self) -> list[web.RouteDef]:
@@ -49,35 +51,39 @@ class Routes:
         ]
 
     async def _completions(self, request: web.Request) -> web.StreamResponse:
-        order = await self._order(request, completion_order)
-        drafts = await asyncio.to_thread(order.drafts, self._model)
-        answer = Answer(order, drafts, self._name, self._spelling)
-        with self._worker.running(drafts, order.stream) as news:
-            if order.stream:
-                return await _stream(request, order, answer, _pieces(news, len(drafts)))
-            pieces = sorted([each async for each in _pieces(news, len(drafts))], key=lambda each: each[0])
-        return web.json_response(text=await asyncio.to_thread(lambda: json.dumps(answer.of(pieces, with_usage=True))))
+        body = await self._body(request)
+        with self._connections.busy(request):
+            order = await asyncio.to_thread(completion_order, body, self._model)
+            drafts = await asyncio.to_thread(order.drafts, self._model)
+            answer = Answer(order, drafts, self._name, self._spelling)
+            with self._worker.running(drafts, order.stream) as job:
+                if order.stream:
+                    return await _stream(request, order, answer, job.pieces())
+                pieces = sorted([each async for each in job.pieces()], key=lambda each: each[0])
+                text = await asyncio.to_thread(lambda: json.dumps(answer.of(pieces, with_usage=True)))
+                return await _sent(request, web.json_response(text=text))
 
     async def _complete(self, request: web.Request) -> web.Response:
-        order = await self._order(request, mtj_order)
-        with self._worker.running(order.drafts(self._model), streams=False) as news:
-            ((_, piece),) = [each async for each in _pieces(news, 1)]
-        return web.json_response({"completion": piece.text})
+        body = await self._body(request)
+        with self._connections.busy(request):
+            order = await asyncio.to_thread(mtj_order, body, self._model)
+            with self._worker.running(order.drafts(self._model), streams=False) as job:
+                ((_, piece),) = [each async for each in job.pieces()]
+            return web.json_response({"completion": piece.text})
 
-    async def _order(self, request: web.Request, parse: Callable[[bytes, "Model"], Order]) -> Order:
+    async def _body(self, request: web.Request) -> bytes:
         self._worker.require_room(1)
         too_large = f"the body is over the limit of {MOST_BODY_BYTES >> 20} MiB. Split the request."
         if (request.content_length or 0) > MOST_BODY_BYTES:
             raise Refusal(413, too_large)
         try:
-            body = await asyncio.wait_for(request.read(), _SECONDS_FOR_A_BODY)
+            return await asyncio.wait_for(request.read(), _SECONDS_FOR_A_BODY)
         except web.HTTPRequestEntityTooLarge:
             raise Refusal(413, too_large) from None
         except TimeoutError:
             raise Refusal(408, f"the body took over {_SECONDS_FOR_A_BODY} s to arrive. Send it again.") from None
         except (web.RequestPayloadError, ConnectionError):
             raise Refusal(400, "the body is cut off, or wrongly encoded. Send it again.") from None
-        return await asyncio.to_thread(parse, body, self._model)
 
     def _description(self) -> dict[str, Any]:
         plan = self._model.plan
@@ -106,12 +112,12 @@ class Routes:
         )
 
 
-async def _pieces(news: "asyncio.Queue[News]", unfinished: int) -> AsyncIterator[tuple[int, Piece]]:
-    while unfinished:
-        if isinstance(item := await news.get(), Refusal):
-            raise item
-        unfinished -= item[1].finish_reason is not None
-        yield item
+async def _sent(request: web.Request, response: web.Response) -> web.Response:
+    """Waits until the client has taken it, so that an answer that nobody reads still counts against the queue."""
+    with contextlib.suppress(ConnectionError):  # the client has hung up
+        await response.prepare(request)
+        await response.write_eof()
+    return response
 
 
 async def _stream(
@@ -129,7 +135,9 @@ async def _stream(
                 await send(answer.of([piece], with_usage=False))
             if order.streams_usage:
                 await send(answer.of([], with_usage=True))
-        except Refusal as failure:  # the status has gone out already
-            await send(failure.body())
+        except ConnectionError:
+            raise
+        except Exception as error:  # the status has gone out already
+            await send((error if isinstance(error, Refusal) else failure(error)).body())
         await response.write_eof(b"data: [DONE]\n\n")
     return response

@@ -2,35 +2,59 @@
 
 import asyncio
 import contextlib
-import logging
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import TYPE_CHECKING
 
 from launcher.engine.completion import Draft, Piece
-from launcher.errors import LaunchError
 from launcher.mesh.shapes import Work
 from launcher.server.metrics import Metrics
-from launcher.server.refusal import Refusal
+from launcher.server.refusal import Refusal, failure
 
 if TYPE_CHECKING:
     from launcher.engine.batcher import Batcher
     from launcher.engine.model import Model
 
-log = logging.getLogger(__name__)
-
 News = tuple[int, Piece] | Refusal  # a piece comes with its draft's place in the request
+
+
+@dataclass(eq=False)
+class Job:
+    """One request's completions. Only the event loop's thread touches its counts."""
+
+    size: int
+    streams: bool
+    news: "asyncio.Queue[News]" = field(default_factory=asyncio.Queue)
+    finished: int = 0
+    taken: int = 0  # of those, by the request's handler
+
+    @property
+    def unsent(self) -> int:
+        """Finished completions that wait for the client to read."""
+        if self.streams:
+            return self.finished - self.taken
+        return self.size if self.finished == self.size else 0
+
+    def deliver(self, item: News) -> None:
+        self.finished += not isinstance(item, Refusal) and item[1].finish_reason is not None
+        self.news.put_nowait(item)
+
+    async def pieces(self) -> AsyncIterator[tuple[int, Piece]]:
+        while self.taken < self.size:
+            if isinstance(item := await self.news.get(), Refusal):
+                raise item
+            yield item
+            self.taken += item[1].finish_reason is not None
 
 
 @dataclass(eq=False)
 class _Ticket:
     draft: Draft
     index: int
-    streams: bool
-    news: "asyncio.Queue[News]"
+    job: Job
     queued_at: float | None = field(default_factory=perf_counter)  # until its first token
     is_abandoned: bool = False
 
@@ -42,31 +66,37 @@ class Worker:
         self._model, self._work, self._most_waiting, self._metrics = model, work, most_waiting, metrics
         self._waiting: deque[_Ticket] = deque()
         self._running: list[_Ticket] = []
+        self._jobs: set[Job] = set()
         self._changed, self._is_stopping = threading.Condition(), False
-        self._places = model.plan.shape_for(work).slots * model.plan.mesh.data
+        self.places = model.plan.shape_for(work).slots * model.plan.mesh.data
         metrics.waiting.set_function(lambda: len(self._waiting))
         metrics.running.set_function(lambda: len(self._running))
 
     def require_room(self, count: int) -> None:
-        """An empty queue takes a request of any size."""
-        waiting = len(self._waiting) + len(self._running) - self._places
-        if waiting >= 0 and self._waiting and waiting + count > self._most_waiting:
+        """Completions wait to run, and then to be read. An empty queue takes a request of any size."""
+        beyond_places = len(self._waiting) + len(self._running) - self.places
+        unsent = sum(job.unsent for job in self._jobs)
+        is_full = beyond_places >= 0 and bool(self._waiting)
+        waiting = unsent + max(0, beyond_places)
+        if (is_full and waiting + count > self._most_waiting) or unsent >= self._most_waiting:
             raise Refusal(
                 429, f"{waiting} completions are waiting, and the limit is {self._most_waiting}. Try again soon."
             )
 
     @contextlib.contextmanager
-    def running(self, drafts: list[Draft], streams: bool) -> Iterator["asyncio.Queue[News]"]:
+    def running(self, drafts: list[Draft], streams: bool) -> Iterator[Job]:
         """Drafts that are unfinished on leaving give up their places."""
-        news: asyncio.Queue[News] = asyncio.Queue()
-        tickets = [_Ticket(draft, index, streams, news) for index, draft in enumerate(drafts)]
+        job = Job(len(drafts), streams)
+        tickets = [_Ticket(draft, index, job) for index, draft in enumerate(drafts)]
         with self._changed:
             self.require_room(len(tickets))
             self._waiting += tickets
             self._changed.notify()
+        self._jobs.add(job)
         try:
-            yield news
+            yield job
         finally:
+            self._jobs.remove(job)
             with self._changed:
                 for ticket in tickets:
                     ticket.is_abandoned = True
@@ -80,18 +110,26 @@ class Worker:
     def run(self, loop: asyncio.AbstractEventLoop) -> None:
         """Until `stop`. A step that fails takes its cache with it, so a new batcher follows."""
         while not self._is_stopping:
-            self._run_batcher(self._model.batcher(self._work), loop)
+            try:
+                self._run_batcher(self._model.batcher(self._work), loop)
+            except Exception as error:
+                refusal = failure(error)
+                loop.call_soon_threadsafe(_deliver, [(ticket, refusal) for ticket in self._take_failed()])
 
     def _run_batcher(self, batcher: "Batcher", loop: asyncio.AbstractEventLoop) -> None:
-        try:
-            while self._refill(batcher):
-                batcher.step()
-                if news := self._collect():
-                    loop.call_soon_threadsafe(_deliver, news)
-        except LaunchError as error:
-            log.error("%s", error)
+        while self._refill(batcher):
+            batcher.step()
+            if news := self._collect():
+                loop.call_soon_threadsafe(_deliver, news)
+
+    def _take_failed(self) -> list[_Ticket]:
+        """Those of the batch. If there was none, no batcher could be made, and that fails the next that come."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting or self._running or self._is_stopping)
+            if not self._running:
+                self._running, self._waiting = list(self._waiting), deque()
             failed, self._running = self._running, []
-            loop.call_soon_threadsafe(_deliver, [(ticket, Refusal(500, str(error))) for ticket in failed])
+        return failed
 
     def _refill(self, batcher: "Batcher") -> bool:
         with self._changed:
@@ -106,16 +144,17 @@ class Worker:
 
     def _collect(self) -> list[tuple[_Ticket, News]]:
         news: list[tuple[_Ticket, News]] = []
-        for ticket in list(self._running):
+        for ticket in self._running:
             draft = ticket.draft
             if draft.new_tokens or draft.finish_reason:
                 if ticket.queued_at:
                     self._metrics.first_token_seconds.observe(perf_counter() - ticket.queued_at)
                     ticket.queued_at = None
-                if (ticket.streams or draft.finish_reason) and (piece := draft.release_piece()):
+                if (ticket.job.streams or draft.finish_reason) and (piece := draft.release_piece()):
                     news.append((ticket, (ticket.index, piece)))
-            if draft.finish_reason:
-                self._retire(ticket)
+        # Only now, so that a failure above leaves every ticket to be told of it.
+        for ticket in [ticket for ticket in self._running if ticket.draft.finish_reason]:
+            self._retire(ticket)
         return news
 
     def _retire(self, ticket: _Ticket) -> None:
@@ -125,4 +164,4 @@ class Worker:
 
 def _deliver(news: Iterable[tuple[_Ticket, News]]) -> None:
     for ticket, item in news:
-        ticket.news.put_nowait(item)
+        ticket.job.deliver(item)

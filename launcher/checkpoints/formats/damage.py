@@ -1,11 +1,12 @@
 """One message for a file that does not hold what its own headers promise."""
 
 import contextlib
+import errno
 import struct
 import zipfile
 from collections.abc import Iterator
 
-from launcher.errors import InputError, LaunchError
+from launcher.errors import InputError, LaunchError, is_out_of_memory
 
 MOST_ENTRIES = 200_000  # in one file. A 4,096-layer model with its optimiser's state has fewer tensors.
 
@@ -27,6 +28,8 @@ def damage_explained(file: object) -> Iterator[None]:
     except PermissionError as error:
         raise InputError(f"cannot read {error.filename or file}: {error.strerror}.") from None
     except _SYMPTOMS as error:
+        if is_out_of_memory(error) or getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE):
+            raise  # the process is at a limit, and the file is not at fault
         cause = str(error).partition("\n")[0][:200] or type(error).__name__
         raise InputError(f"{file} is cut short or damaged ({cause}). Copy or download it again.") from error
 

@@ -92,9 +92,8 @@ def _tensor(file: PinnedFile, view: _View, storage: Member) -> Tensor:
     dtype = view.storage.dtype
     require_counts(view.offset, *view.shape, *view.strides)
     last = view.offset + sum((size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True))
-    require(
-        not all(view.shape) or (last + 1) * dtype.itemsize <= storage.length, "a tensor reaches outside its storage"
-    )
+    is_inside = (last + 1) * dtype.itemsize <= storage.length
+    require(is_inside or not all(view.shape), "a tensor reaches outside its storage")
     strides = tuple(stride * dtype.itemsize for stride in view.strides)
     offset = storage.start + view.offset * dtype.itemsize
     return stored_tensor(file, offset, tuple(view.shape), dtype, strides, storage.checksum)

@@ -44,11 +44,10 @@ def locate_member(file: object, opened: IO[bytes], entry: zipfile.ZipInfo) -> Me
     start = opened.tell() + name_and_extra
     if entry.CRC == 0:  # what torch writes when it is told to compute none
         return Member(start, entry.file_size)
-    return Member(
-        start, entry.file_size, Checksum(entry.filename, start, start + entry.file_size, entry.CRC, extend_crc32)
-    )
+    checksum = Checksum(entry.filename, start, start + entry.file_size, entry.CRC, _extend_crc32)
+    return Member(start, entry.file_size, checksum)
 
 
-def extend_crc32(crc: int, content: Any) -> int:
+def _extend_crc32(crc: int, content: Any) -> int:
     """With zlib-ng, which uses the processor's carry-less multiplication: it is over five times as fast as zlib."""
     return zlib_ng.crc32(content, crc)

@@ -1,21 +1,19 @@
 """A model on its way to another format."""
 
-import json
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
 from operator import itemgetter
-from pathlib import Path
-from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer
 
 from launcher.checkpoints.tensor import Piece, Tensor, rounded, sliceable
+from launcher.checkpoints.tokenizer import SavedTokenizer
 from launcher.config.fields import Config
+from launcher.config.generation import GenerationConfig
 from launcher.errors import InputError
 from launcher.spec import ModelSpec
 
@@ -29,12 +27,13 @@ class Export:
     spec: ModelSpec
     tensors: Mapping[str, Tensor]  # by canonical name
     config: Config
-    tokenizer: Tokenizer | None
+    saved_tokenizer: SavedTokenizer | None
     end_tokens: tuple[int, ...]
     name: str  # of the output
     step: int | None
     dtype: str | None  # None rounds nothing
     shards: int | None
+    generation_config: GenerationConfig = field(default_factory=GenerationConfig)
     on_written: Callable[[int], None] = lambda _: None  # with a count of values
 
     def require(self, target: str, dtypes: tuple[str, ...], lacks: Mapping[str, object]) -> None:
@@ -95,12 +94,3 @@ class Export:
                     self.on_written(count)
 
         return ((values for _, values in own) for _, own in groupby(in_order(), itemgetter(0)))
-
-    def write_description(self, folder: Path, config: dict[str, Any]) -> None:
-        """The config, and the tokenizer if there is one."""
-        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-        if self.tokenizer is not None:
-            (folder / "tokenizer.json").write_text(self.tokenizer.to_str(), "utf-8")
-            end = next(map(self.tokenizer.id_to_token, self.end_tokens), None)
-            settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": end, "eos_token": end}
-            (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")

@@ -1,14 +1,13 @@
 """GGUF, for llama.cpp, which runs GPT-2's architecture. A GPT-Neo is written as the GPT-2 that equals it."""
 
-import json
 import logging
 import math
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from launcher.checkpoints.tensor import Tensor, joined, rounded, sliceable
+from launcher.checkpoints.writers import gguf_metadata
 from launcher.checkpoints.writers.export import Export
 from launcher.errors import InputError
 
@@ -36,12 +35,7 @@ def check(export: Export) -> None:
         raise InputError(
             f"q8_0 needs widths that divide by {_Q8_BLOCK}, but this model's is {spec.width}. Use float16."
         )
-    if export.tokenizer is None:
-        log.warning("there is no tokenizer, so llama.cpp will take only token ids. Name one with --tokenizer")
-    elif not _is_like_gpt2(json.loads(export.tokenizer.to_str())):
-        raise InputError(
-            "llama.cpp's GPT-2 needs a byte-level BPE tokenizer that adds no space, and this is another kind."
-        )
+    gguf_metadata.check(export)
     if spec.activation == "gelu_erf":
         log.warning("llama.cpp uses the tanh form of GELU, not this model's exact one. That is within its own error")
     if _context(export) < spec.context:
@@ -62,7 +56,7 @@ def write(export: Export, path: Path) -> None:
     writer.add_feed_forward_length(spec.mlp_width)
     writer.add_head_count(spec.heads)
     writer.add_layer_norm_eps(spec.norm_epsilon)
-    _add_tokenizer(writer, export)
+    gguf_metadata.add(writer, export)
     tensors = _tensors(export)
     kinds = {
         name: gguf.GGMLQuantizationType[matrix_type if len(tensor.shape) == 2 and "position" not in name else "F32"]
@@ -80,11 +74,14 @@ def write(export: Export, path: Path) -> None:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for chunks in export.chunks(tensors, encode):
-            runs = list(chunks)
-            writer.write_tensor_data(np.concatenate(runs) if len(runs) > 1 else runs[0])
     finally:
         writer.close()
+    # The library would write with NumPy's `tofile`, which drops the error when the disk fills in its last few KB.
+    with path.open("ab") as file:
+        for chunks in export.chunks(tensors, encode):
+            file.write(bytes(-file.tell() % writer.data_alignment))
+            file.writelines(chunk.view(np.uint8).data for chunk in chunks)
+        file.write(bytes(-file.tell() % writer.data_alignment))
 
 
 def _context(export: Export) -> int:
@@ -116,42 +113,3 @@ def _tensors(export: Export) -> dict[str, Tensor]:
 
 def _scaled(tensor: Tensor, factor: float) -> Tensor:
     return sliceable(tensor.file, tensor.shape, np.float32, lambda box: tensor[box].read().astype(np.float32) * factor)
-
-
-def _is_like_gpt2(description: dict[str, Any]) -> bool:
-    splitter = description["pre_tokenizer"] or {}
-    return (
-        description["model"]["type"] == "BPE"
-        and splitter.get("type") == "ByteLevel"
-        and not splitter["add_prefix_space"]
-    )
-
-
-def _add_tokenizer(writer: Any, export: Export) -> None:
-    """It needs a token for every row of the embedding."""
-    from gguf import TokenType
-
-    size = export.spec.vocab_size
-    if export.tokenizer is None:
-        writer.add_tokenizer_model("none")
-        writer.add_vocab_size(size)
-        return
-    description, tokens = json.loads(export.tokenizer.to_str()), list(map(export.tokenizer.id_to_token, range(size)))
-    added = {
-        each["id"]: TokenType.CONTROL if each["special"] else TokenType.USER_DEFINED
-        for each in description["added_tokens"]
-    }
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list([f"[PAD{index}]" if token is None else token for index, token in enumerate(tokens)])
-    writer.add_token_types(
-        [
-            TokenType.UNUSED if token is None else added.get(index, TokenType.NORMAL)
-            for index, token in enumerate(tokens)
-        ]
-    )
-    writer.add_token_merges([" ".join(pair) for pair in description["model"]["merges"]])
-    writer.add_add_bos_token(False)
-    for end in export.end_tokens[:1]:
-        writer.add_bos_token_id(end)
-        writer.add_eos_token_id(end)

@@ -25,4 +25,11 @@ def stored_form(export: Export, *, flax: bool) -> tuple[dict[str, Tensor], dict[
     tensors = huggingface_tensors(folded.tensors, folded.spec, flax=flax)
     # transformers rounds every tensor to the config's type as it loads.
     types = {export.type_of(tensor).name for tensor in tensors.values()}
-    return tensors, huggingface_values(folded.spec, export.end_tokens, types.pop() if len(types) == 1 else "float32")
+    config = huggingface_values(folded.spec, export.end_tokens, types.pop() if len(types) == 1 else "float32")
+    return tensors, config | _other_token_ids(export)
+
+
+def _other_token_ids(export: Export) -> dict[str, int]:
+    stated = export.config.fields.values if export.config.dialect == "huggingface" else {}
+    ids = {key: stated.get(key) for key in ("bos_token_id", "pad_token_id", "sep_token_id")}
+    return {key: index for key, index in ids.items() if type(index) is int and 0 <= index < export.spec.vocab_size}

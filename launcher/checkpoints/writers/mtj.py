@@ -1,6 +1,7 @@
 """A slim mesh-transformer-jax checkpoint, of any legal shard count."""
 
 import json
+import logging
 import zipfile
 from itertools import islice
 from pathlib import Path
@@ -9,9 +10,12 @@ import numpy as np
 
 from launcher.checkpoints.formats.mtj_shards import FILES, TABLES, Merge, leaf_order
 from launcher.checkpoints.tensor import Tensor, sliceable
+from launcher.checkpoints.writers.description import write_description
 from launcher.checkpoints.writers.export import FLOAT_TYPES, Export
-from launcher.config.mesh_transformer_jax import legal_shard_counts, mesh_transformer_jax_values
+from launcher.config.mesh_transformer_jax import MOST_SHARDS, legal_shard_counts, mesh_transformer_jax_values
 from launcher.errors import InputError
+
+log = logging.getLogger(__name__)
 
 
 def check(export: Export) -> None:
@@ -29,25 +33,29 @@ def check(export: Export) -> None:
             f"--shards {export.shards} must divide the {spec.heads} heads and the {spec.vocab_size} tokens. "
             f"Use one of: {', '.join(map(str, legal_shard_counts(spec)))}."
         )
+    if (export.shards or 0) > MOST_SHARDS:
+        log.warning("mesh-transformer-jax's device_sample.py and device_serve.py take at most %d shards", MOST_SHARDS)
 
 
 def write(export: Export, folder: Path) -> None:
     spec, tensors, step = export.spec, dict(export.tensors), export.step or 0
-    shards = export.shards or max(count for count in legal_shard_counts(spec) if count <= 8)
+    shards = export.shards or max(count for count in legal_shard_counts(spec) if count <= MOST_SHARDS)
     embedding = tensors["embedding.weight"]
     tensors.setdefault("head.weight", embedding)
     tensors.setdefault("embedding.shift", _constant(embedding, np.zeros(spec.width, embedding.dtype)))
     order = leaf_order(spec.layers, not spec.rotary_dims)
     stored = {name: tensors[name].transposed() if name in TABLES else tensors[name] for name in order}
     for shard in range(shards):
-        leaves = {name: _share(stored[name], merge, shard, shards, embedding.dtype) for name, merge in order.items()}
+        leaves = {
+            name: _share(name, stored[name], merge, shard, shards, embedding.dtype) for name, merge in order.items()
+        }
         leaves["step"] = _constant(embedding, np.array(step, np.int32))
         _write_shard(export, folder / f"step_{step}" / f"shard_{shard}", leaves)
     (folder / "meta.json").write_text(json.dumps({"step": step, "checkpoints": [step], "aux": {}}))
     own = export.config.fields.values if export.config.dialect == "mesh-transformer-jax" else {"bucket": "your-bucket"}
     # Its scripts read gs://<bucket>/<model_dir>, where a copy of this folder would lie.
-    export.write_description(
-        folder, {**own, **mesh_transformer_jax_values(spec, shards, own), "model_dir": export.name}
+    write_description(
+        export, folder, {**own, **mesh_transformer_jax_values(spec, shards, own), "model_dir": export.name}
     )
 
 
@@ -55,9 +63,11 @@ def _constant(beside: Tensor, values: np.ndarray) -> Tensor:
     return sliceable(beside.file, values.shape, values.dtype, values.__getitem__)
 
 
-def _share(tensor: Tensor, merge: Merge, shard: int, shards: int, usual: np.dtype) -> Tensor:
+def _share(name: str, tensor: Tensor, merge: Merge, shard: int, shards: int, usual: np.dtype) -> Tensor:
     if merge == "first":
-        return tensor
+        # The other shards' norms never learn. The original tells a norm by that, and would take copies for a sum.
+        untrained = np.full(tensor.shape, 1 if name.endswith(".weight") else 0, tensor.dtype)
+        return tensor if shard == 0 else _constant(tensor, untrained)
     if merge == "sum":
         whole = tensor.read().astype(np.float32)
         # Equal parts, as training leaves them, where dividing is exact. In the matrices' type, where that is.

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from launcher.checkpoints.writers.description import write_description
 from launcher.checkpoints.writers.export import Export
 from launcher.checkpoints.writers.huggingface import check, stored_form
 
@@ -52,4 +53,4 @@ def write(export: Export, folder: Path) -> None:
         for name in tensors
     }
     (folder / "_METADATA").write_text(json.dumps({"tree_metadata": tree, "use_ocdbt": False, "use_zarr3": False}))
-    export.write_description(folder, config)
+    write_description(export, folder, config)

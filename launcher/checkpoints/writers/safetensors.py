@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from launcher.checkpoints.formats.safetensors import DTYPES
+from launcher.checkpoints.writers.description import write_description
 from launcher.checkpoints.writers.export import Export
 from launcher.checkpoints.writers.huggingface import check, stored_form
 
@@ -30,4 +31,4 @@ def write(export: Export, folder: Path) -> None:
         file.write(len(header).to_bytes(8, "little") + header)
         for chunks in export.chunks(tensors):
             file.writelines(chunk.view(np.uint8).data for chunk in chunks)
-    export.write_description(folder, config)
+    write_description(export, folder, config)

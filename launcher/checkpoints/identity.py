@@ -1,0 +1,41 @@
+"""Tells whether two runs have the same weights: cheaply from the files, or else from every value."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from zlib_ng import zlib_ng
+
+from launcher.checkpoints.containers import Checkpoint
+from launcher.checkpoints.folders import HubFolder
+from launcher.checkpoints.tensor import Tensor
+from launcher.spec import ModelSpec
+
+_TENSORS_AT_ONCE = 2
+
+
+def files_digest(checkpoint: Checkpoint) -> str:
+    """Equal for the very same files, as in one bucket, shared file system or commit on the hub. Copies differ."""
+    checkpoint.tensors  # noqa: B018 - reading the headers pins the files
+    if isinstance(folder := checkpoint.folder, HubFolder):
+        return _digest([folder.commit, checkpoint.name])
+    return _digest(sorted([path.name, *file.version] for path, file in checkpoint.files.items()))
+
+
+def values_digest(spec: ModelSpec, tensors: Mapping[str, Tensor]) -> str:
+    """Equal for copies of a checkpoint. It reads every weight. Result files record it, so it must never change."""
+    with ThreadPoolExecutor(_TENSORS_AT_ONCE) as pool:
+        return _digest(list(pool.map(_crc, (tensors[name] for name in spec.tensors()))))
+
+
+def _crc(tensor: Tensor) -> int:
+    crc = 0
+    for _, values in tensor.pieces():
+        crc = zlib_ng.crc32(values.ravel("K").view(np.uint8).data, crc)  # as it lies in the file, which saves a copy
+    return crc
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]

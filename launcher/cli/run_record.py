@@ -1,0 +1,117 @@
+"""What made a file of results, kept in a hidden file beside it so that --resume can tell another run from its own."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from launcher.checkpoints.identity import files_digest, values_digest
+from launcher.checks.preflight import Preflight
+from launcher.checks.prompts import PromptRules
+from launcher.cli.console import log
+from launcher.drafts import drafted
+from launcher.errors import InputError, brief
+
+_FORMAT, _MOST_BYTES = 1, 1 << 20
+_START = b'{"launch_run": '
+_CHANGE_NO_RESULT = ("no_speculation", "truncate")  # each line has the prompt's tokens, which are checked
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    results: Path
+    preflight: Preflight
+    rules: PromptRules
+
+    @property
+    def path(self) -> Path:
+        results = self.results.resolve()
+        return results.with_name(f".{results.name}.run")
+
+    def vouches_for(self, first_result: Any) -> bool:
+        """False if there is no record of the file that starts so. Raises if there is one, of another run."""
+        stored = self._stored()
+        if stored is None or stored["first_result"] != _digest(first_result):
+            return False
+        changes = [
+            f"{name} {brief(value, 40)}, not {brief(self._settings[name], 40)}"
+            for name, value in stored["settings"].items()
+            if value != self._settings.get(name, value)
+        ]
+        if not self._has_weights(stored):
+            changes.append(f"other weights, which were at {brief(stored['checkpoint'], 300)}")
+        if changes:
+            raise InputError(
+                f"cannot resume: {self.results} was made with {'; '.join(changes)}. Use the same as before, or "
+                f"another --output. ({self.path} records them.)"
+            )
+        return True
+
+    def weights(self) -> dict[str, Any]:
+        """Remote weights are known by their files alone, since their values would take a second download."""
+        checkpoint = self.preflight.source.checkpoint
+        files = files_digest(checkpoint)
+        is_local = all(isinstance(path, Path) for path in checkpoint.files)
+        return {"checkpoint": str(checkpoint), "files": files, "values": self._values if is_local else None}
+
+    def write(self, weights: dict[str, Any], first_result: Any) -> None:
+        """The first result ties the record to the file, which someone may later replace."""
+        record = {"launch_run": _FORMAT, "first_result": _digest(first_result), **weights, "settings": self._settings}
+        try:
+            with drafted(self.path, overwrite=self._start().startswith(_START)) as draft:
+                draft.write_text(json.dumps(record) + "\n")
+        except (OSError, InputError):
+            log.warning("cannot write %s, so --resume will know less about this run", self.path)
+
+    def _has_weights(self, stored: dict[str, Any]) -> bool:
+        if stored["files"] == files_digest(self.preflight.source.checkpoint):
+            return True
+        return bool(stored["values"] and stored["values"] == self._values)
+
+    @cached_property
+    def _values(self) -> str:
+        return values_digest(self.preflight.spec, self.preflight.tensors)
+
+    @cached_property
+    def _settings(self) -> dict[str, Any]:
+        """Later releases read these keys, so none may change its name or its meaning."""
+        rules, spec, tokenizer = self.rules, self.preflight.spec, self.rules.vocabulary.tokenizer
+        options = {name: value for name, value in asdict(rules.generation).items() if name not in _CHANGE_NO_RESULT}
+        if options["max_new_tokens"] is None:
+            options["max_new_tokens"] = rules.default_new_tokens
+        settings = {
+            **options,
+            "precision": self.preflight.run.precision,
+            "context": rules.context,
+            "end_tokens": rules.vocabulary.end_tokens,
+            "tokenizer": _digest(tokenizer.get_vocab()) if tokenizer else None,
+            # What no weight shows.
+            "heads": spec.heads,
+            "windows": spec.windows,
+            "rotary_dims": spec.rotary_dims,
+            "activation": spec.activation,
+            "norm_epsilon": spec.norm_epsilon,
+            "scaled_attention": spec.scaled_attention,
+        }
+        return dict(json.loads(json.dumps(settings)))  # as they come back from the file
+
+    def _start(self) -> bytes:
+        if not self.path.is_file():
+            return b""
+        with self.path.open("rb") as file:
+            return file.read(_MOST_BYTES)
+
+    def _stored(self) -> dict[str, Any] | None:
+        content = self._start()
+        if not content.startswith(_START):
+            return None
+        try:
+            return dict(json.loads(content))
+        except ValueError:
+            raise InputError(f"cannot resume: {self.path} is damaged. Delete it to go on without it.") from None
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]

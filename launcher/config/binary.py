@@ -1,0 +1,22 @@
+"""Tells a binary file from a text file, since the advice for text in a wrong encoding would ruin one."""
+
+_GGML = "a GGML model, which launch does not read. Use the checkpoint that it came from."
+_UNREAD_MODELS = {
+    b"GGUF": "GGUF, which launch writes but does not read. Use the checkpoint that it came from.",
+    **dict.fromkeys((b"lmgg", b"fmgg", b"tjgg"), _GGML),
+}
+_LOOKED_AT = 4096
+_CONTROLS = bytes({*range(32)} - {*b"\t\n\f\r\x1b"})
+
+
+def unread_model(start: bytes) -> str | None:
+    """What follows 'FILE is', for a model in a format that we know and do not read."""
+    return _UNREAD_MODELS.get(start[:4])
+
+
+def is_binary(start: bytes) -> bool:
+    """Text has no control codes. In UTF-16 and UTF-32 its bytes do, so those are told by their mark or their zeros."""
+    if start.startswith((b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff")):
+        return False
+    looked_at = start[:_LOOKED_AT].replace(b"\0", b"")
+    return b"\0" * 4 in start[:_LOOKED_AT] or len(looked_at.translate(None, _CONTROLS)) < len(looked_at)
