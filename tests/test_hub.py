@@ -68,6 +68,9 @@ def test_only_the_needed_files_are_fetched_and_only_once(hub):
     assert downloaded(hub) == {"config.json", "tokenizer.json", "model.safetensors.index.json", *shards}
     hub.requests.clear()
     assert launch("predict", "--config", "owner/tiny", *arguments, **hub.settings).stdout == first.stdout
+    sizes = "family: gpt2\nlayers: 2\nheads: 4\nwidth: 48\nvocab_size: 262\ncontext: 96\n"
+    (named := hub.folder.with_name("as the bundled ones.yaml")).write_text(sizes + "checkpoint: owner/tiny")
+    assert launch("predict", "--config", named, *arguments, **hub.settings).stdout == first.stdout
     assert hub.requests == []
 
 

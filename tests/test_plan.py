@@ -199,7 +199,7 @@ def test_another_shard_count_needs_a_conversion(tmp_path):
     assert not any(each.is_certain for each in find_obstacles(planning(config, "tpu-v3-32")))
     result = plan_command("--config", config, "--devices", "a100:2", "--output", tmp_path / "new.json")
     assert json.loads((tmp_path / "new.json").read_text()) == GPT_J_6B | {"cores_per_replica": 2, "tpu_size": 2}
-    assert f"launch convert --config {config} --to mtj --shards 2 --output mtj-2-shards" in result.stderr
+    assert "these devices need 2. Give your copy with --checkpoint" in result.stderr
 
 
 def test_the_advice_to_convert_runs_as_printed_and_its_config_then_passes(tmp_path):

@@ -69,6 +69,8 @@ class HubFolder:
         return self._repository + (f"@{self._revision}" if self._revision else "")
 
     def first_of(self, *names: str) -> str | None:
+        if self.snapshot is None:  # a cached commit has its listing cached too
+            self._cached("config.json")
         return next(filter(self._cached, names), None) or next((name for name in names if name in self._listing), None)
 
     def file(self, name: str) -> Path:

@@ -18,9 +18,9 @@ _TENSORS_AT_ONCE = 2
 
 def files_digest(checkpoint: Checkpoint) -> str:
     """Equal for the very same files, as in one bucket, shared file system or commit on the hub. Copies differ."""
-    checkpoint.tensors  # noqa: B018 - reading the headers pins the files
     if isinstance(folder := checkpoint.folder, HubFolder):
         return _digest([folder.commit, checkpoint.name])
+    checkpoint.tensors  # noqa: B018 - reading the headers pins the files
     return _digest(sorted([path.name, *file.version] for path, file in checkpoint.files.items()))
 
 

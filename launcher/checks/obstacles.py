@@ -90,5 +90,8 @@ def _conversion(planning: Planning, replicas: Replicas, reason: str) -> Obstacle
     output = next(name for name in names if not os.path.lexists(name))
     given = {"--config": model.config, "--checkpoint": model.checkpoint, "--step": model.step}
     words = [word for option, value in given.items() if value is not None for word in (option, value)]
+    named = model.checkpoint or planning.preflight.config.checkpoint
+    if not planning.preflight.has_source and (named is None or is_dead_bucket(named)):
+        return Obstacle(f"{reason}. Give your copy with --checkpoint, to get the command that converts it")
     command = launch("convert", *words, "--to", "mtj", "--shards", count, "--output", output)
     return Obstacle(f"{reason}. Convert it as follows, and then use the config {output}/config.json\n  {command}")

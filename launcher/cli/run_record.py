@@ -50,10 +50,10 @@ class RunRecord:
         return True
 
     def weights(self) -> dict[str, Any]:
-        """Remote weights are known by their files alone, since their values would take a second download."""
+        """Weights on the hub or in a bucket are known by their files, which saves reading their values."""
         checkpoint = self.preflight.source.checkpoint
         files = files_digest(checkpoint)
-        is_local = all(isinstance(path, Path) for path in checkpoint.files)
+        is_local = not self.preflight.source.is_on_hub and all(isinstance(path, Path) for path in checkpoint.files)
         return {"checkpoint": str(checkpoint), "files": files, "values": self._values if is_local else None}
 
     def write(self, weights: dict[str, Any], first_result: Any) -> None:

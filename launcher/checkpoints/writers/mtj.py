@@ -1,9 +1,10 @@
 """A slim mesh-transformer-jax checkpoint, of any legal shard count."""
 
+import contextlib
 import json
 import logging
 import zipfile
-from itertools import islice
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -45,12 +46,12 @@ def write(export: Export, folder: Path) -> None:
     tensors.setdefault("embedding.shift", _constant(embedding, np.zeros(spec.width, embedding.dtype)))
     order = leaf_order(spec.layers, not spec.rotary_dims)
     stored = {name: tensors[name].transposed() if name in TABLES else tensors[name] for name in order}
-    for shard in range(shards):
-        leaves = {
-            name: _share(name, stored[name], merge, shard, shards, embedding.dtype) for name, merge in order.items()
-        }
-        leaves["step"] = _constant(embedding, np.array(step, np.int32))
-        _write_shard(export, folder / f"step_{step}" / f"shard_{shard}", leaves)
+    shares = {
+        name: [_share(name, stored[name], merge, shard, shards, embedding.dtype) for shard in range(shards)]
+        for name, merge in order.items()
+    }
+    shares["step"] = [_constant(embedding, np.array(step, np.int32))] * shards
+    _write_shards(export, [folder / f"step_{step}" / f"shard_{shard}" for shard in range(shards)], shares)
     (folder / "meta.json").write_text(json.dumps({"step": step, "checkpoints": [step], "aux": {}}))
     own = export.config.fields.values if export.config.dialect == "mesh-transformer-jax" else {"bucket": "your-bucket"}
     # Its scripts read gs://<bucket>/<model_dir>, where a copy of this folder would lie.
@@ -79,12 +80,17 @@ def _share(name: str, tensor: Tensor, merge: Merge, shard: int, shards: int, usu
     return tensor[*[slice(None)] * merge, slice(shard * size, (shard + 1) * size)]
 
 
-def _write_shard(export: Export, folder: Path, leaves: dict[str, Tensor]) -> None:
-    folder.mkdir(parents=True)
+def _write_shards(export: Export, folders: list[Path], shares: dict[str, list[Tensor]]) -> None:
+    """All the shards go on together, so that a matrix is read once and not once for each."""
+    leaves = {f"{name} of shard {shard}": leaf for name, own in shares.items() for shard, leaf in enumerate(own)}
     contents = zip(leaves.values(), export.chunks(leaves), strict=True)
-    for number, places in enumerate(np.array_split(np.arange(len(leaves)), FILES)):
-        with zipfile.ZipFile(folder / f"{number}.npz", "w") as archive:
-            for member, (leaf, chunks) in enumerate(islice(contents, len(places))):
+    for folder in folders:
+        folder.mkdir(parents=True)
+    for number, places in enumerate(np.array_split(np.arange(len(shares)), FILES)):
+        with contextlib.ExitStack() as stack:
+            archives = [stack.enter_context(zipfile.ZipFile(folder / f"{number}.npz", "w")) for folder in folders]
+            for member, archive in product(range(len(places)), archives):
+                leaf, chunks = next(contents)
                 dtype = export.type_of(leaf)
                 header = {"descr": "<V2" if dtype.name == "bfloat16" else dtype.str, "fortran_order": False}
                 with archive.open(f"arr_{member}.npy", "w", force_zip64=True) as file:
