@@ -4,7 +4,6 @@ Run it from the clone as `python benchmarks/loading.py FOLDER`. It needs torch, 
 """
 
 import shutil
-import statistics
 import subprocess
 import sys
 from dataclasses import replace
@@ -13,7 +12,7 @@ from pathlib import Path
 from measured import launch
 from random_models import shape_of, write_shards
 
-_RUNS = 7
+_RUNS = 15  # the fastest counts, since the cost of fresh memory varies severalfold on a virtual machine
 _LOAD = """
 import sys, time, jax, launcher
 from launcher.checkpoints.extent import Checksum
@@ -48,7 +47,7 @@ if __name__ == "__main__":
         print("| Format | Unverified | Verified | Cost |\n|---|---|---|---|")
         for label, folder in write_formats(scratch).items():
             runs = [[seconds_to_load(folder, mode) for mode in ("unverified", "verified")] for _ in range(_RUNS)]
-            without, verified = map(statistics.median, zip(*runs, strict=True))
+            without, verified = map(min, zip(*runs, strict=True))
             print(f"| {label} | {without:.2f} s | {verified:.2f} s | {verified / without - 1:+.0%} |")
     finally:
         shutil.rmtree(scratch)

@@ -19,7 +19,7 @@ from tests.originals import NEO_2_7B, save_as_gpt_neo, write_json
 from tests.tiny import make_tiny
 
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared is not here")
-PAGES = [ROOT / "README.md", *sorted(set(ROOT.glob("docs/*.md")) - {ROOT / "docs/recipes.md"})]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(set(ROOT.glob("docs/*.md")) - {ROOT / "docs/recipes.md"})]
 
 
 def blocks(page, language):
