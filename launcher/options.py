@@ -138,7 +138,7 @@ class GenerationDefaults:
     """A model's own values for the options that a user leaves out."""
 
     options: Mapping[str, Any] = field(default_factory=dict)  # by the fields of Generation
-    new_tokens: int = DEFAULT_NEW_TOKENS  # unlike an option, it gives way to the room in the context
+    new_tokens: int | None = None  # unlike an option, it gives way to the room in the context
 
     def resolve(self, keywords: Mapping[str, Any]) -> Generation:
         """None stands for an option that was left out."""
@@ -148,6 +148,6 @@ class GenerationDefaults:
     def taken(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
         """Those that `keywords` leave in force."""
         own = dict(self.options)
-        if self.new_tokens != DEFAULT_NEW_TOKENS:
+        if self.new_tokens:
             own["max_new_tokens"] = self.new_tokens
         return {name: value for name, value in own.items() if keywords.get(name) is None}

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 from zlib_ng import zlib_ng
@@ -21,7 +22,9 @@ def files_digest(checkpoint: Checkpoint) -> str:
     if isinstance(folder := checkpoint.folder, HubFolder):
         return _digest([folder.commit, checkpoint.name])
     checkpoint.tensors  # noqa: B018 - reading the headers pins the files
-    return _digest(sorted([path.name, *file.version] for path, file in checkpoint.files.items()))
+    # A local file's version has its inode, whatever path leads to it. A remote one's may be little more than a date.
+    names = (path.name if isinstance(path, Path) else str(path) for path in checkpoint.files)
+    return _digest(sorted(zip(names, (file.version for file in checkpoint.files.values()), strict=True)))
 
 
 def values_digest(spec: ModelSpec, tensors: Mapping[str, Tensor]) -> str:

@@ -46,7 +46,7 @@ class PromptRules:
     vocabulary: Vocabulary
     context: int
     generation: Generation
-    default_new_tokens: int = DEFAULT_NEW_TOKENS
+    own_new_tokens: int | None = None  # the model's default
 
     def __post_init__(self) -> None:
         if self.generation.stop:
@@ -56,6 +56,10 @@ class PromptRules:
                 f"--max-new-tokens {wanted} leaves no room for a prompt in the context of {self.context}. "
                 f"Ask for at most {self.context - 1}."
             )
+
+    @property
+    def default_new_tokens(self) -> int:
+        return self.own_new_tokens or DEFAULT_NEW_TOKENS
 
     def longest(self, prompt_length: int) -> int:
         """How many tokens a prompt and its completion can come to."""

@@ -80,8 +80,10 @@ class Prediction:
             log.info("resuming: %s has %d of the %d results", self.output.path, written.results, len(jobs))
         if written.results == len(jobs) and not self._peers.cluster:
             return
-        weights = record.weights() if record else {}  # now, while the model takes no memory
+        if record and not self._peers.cluster:  # whose other processes would wait to join
+            record.weights()  # read now, while the model takes no memory
         model = start_model(self.preflight, jobs.work, (jobs.digest, self.generation), progress, self.options)
+        weights = record.weights() if record else {}
         skipped, replayed = model.peers.from_first([written.results, 0 if is_known else len(written.last)])
         if replayed:
             self._check_by_replaying(model, list(islice(jobs, skipped - replayed, skipped)), jobs.work, written)

@@ -7,7 +7,7 @@ from typing import Any
 from launcher.config.fields import Config, Fields
 from launcher.config.files import MOST_CONFIG_BYTES, read_mapping
 from launcher.errors import InputError, brief
-from launcher.options import DEFAULT_NEW_TOKENS, Generation, GenerationDefaults
+from launcher.options import Generation, GenerationDefaults
 
 GENERATION_CONFIG = "generation_config.json"
 
@@ -90,7 +90,8 @@ class GenerationConfig:
             options = {option: _option(fields, key) for key, option in _OPTIONS.items() if key in self.values}
             if not fields.flag("do_sample", True):
                 options["temperature"] = 0
-            return GenerationDefaults(options, fields.integer("max_new_tokens", DEFAULT_NEW_TOKENS))
+            new_tokens = fields.integer("max_new_tokens") if "max_new_tokens" in self.values else None
+            return GenerationDefaults(options, new_tokens)
         except InputError as error:
             raise self._refusal(str(error)) from None
 

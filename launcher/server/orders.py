@@ -58,8 +58,8 @@ def completion_order(body: bytes, model: "Model") -> Order:
     for name in _SWITCHES:
         if not isinstance(given.get(name, False), bool):
             raise Refusal(400, f"{name} is {brief(given[name])}, but it must be true or false.", name)
-    options = _OPENAI_DEFAULTS | model.defaults.taken({}) | {"samples": 1}
-    if "max_new_tokens" in model.defaults.taken({}):  # the rules know it, and cut it to the room that there is
+    options = {**_OPENAI_DEFAULTS, **model.defaults.options, "samples": 1}
+    if model.defaults.new_tokens:  # the rules know it, and cut it to the room that there is
         del options["max_new_tokens"]
     options |= {_FIELDS[name]: given[name] for name in _FIELDS if name in given}
     if type(seed := given.get("seed")) is int:  # OpenAI's may be negative
