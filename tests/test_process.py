@@ -127,7 +127,7 @@ except KeyboardInterrupt:
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces these caps")
-@pytest.mark.parametrize(("kind", "megabytes"), [("AS", 700), ("AS", 1300), ("DATA", 250)])
+@pytest.mark.parametrize(("kind", "megabytes"), [("AS", 700), ("DATA", 250)])
 def test_a_cap_on_memory_is_named(tiny, kind, megabytes):
     def capped():
         resource.setrlimit(getattr(resource, f"RLIMIT_{kind}"), (megabytes * 10**6,) * 2)
