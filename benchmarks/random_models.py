@@ -91,5 +91,5 @@ def transformers_model(spec: ModelSpec, dtype: str, device: str, tensors: Mappin
         config = AutoConfig.for_model(**huggingface_values(spec, (), dtype))
         model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).eval()
     for name, tensor in huggingface_tensors(tensors or {}, spec, flax=False).items():
-        model.get_parameter(name).data.copy_(torch.from_numpy(tensor.read_in_rows().copy()))
+        model.get_parameter(name).data.copy_(torch.from_numpy(tensor.in_rows(tensor.pieces()).copy()))
     return model

@@ -28,6 +28,14 @@ def check_destination(path: Path, overwrite: bool, inputs: Iterable[object]) -> 
         raise InputError(f"{path} exists. Add --overwrite to replace it, or name another.")
 
 
+def start_of(path: Path, most_bytes: int) -> bytes:
+    """The first bytes of what an output would replace, or none if that is not a file."""
+    if not path.is_file():
+        return b""
+    with path.open("rb") as file:
+        return file.read(most_bytes)
+
+
 @contextlib.contextmanager
 def drafted(path: Path, overwrite: bool, guard: Callable[[Path], None] = lambda _: None) -> Iterator[Path]:
     """Gives the path to write to, and moves the result into place once it is on the disk.

@@ -20,17 +20,17 @@ _TENSORS_AT_ONCE = 2
 def files_digest(checkpoint: Checkpoint) -> str:
     """Equal for the very same files, as in one bucket, shared file system or commit on the hub. Copies differ."""
     if isinstance(folder := checkpoint.folder, HubFolder):
-        return _digest([folder.commit, checkpoint.name])
+        return json_digest([folder.commit, checkpoint.name])
     checkpoint.tensors  # noqa: B018 - reading the headers pins the files
     # A local file's version has its inode, whatever path leads to it. A remote one's may be little more than a date.
     names = (path.name if isinstance(path, Path) else str(path) for path in checkpoint.files)
-    return _digest(sorted(zip(names, (file.version for file in checkpoint.files.values()), strict=True)))
+    return json_digest(sorted(zip(names, (file.version for file in checkpoint.files.values()), strict=True)))
 
 
 def values_digest(spec: ModelSpec, tensors: Mapping[str, Tensor]) -> str:
     """Equal for copies of a checkpoint. It reads every weight. Result files record it, so it must never change."""
     with ThreadPoolExecutor(_TENSORS_AT_ONCE) as pool:
-        return _digest(list(pool.map(_crc, (tensors[name] for name in spec.tensors()))))
+        return json_digest(list(pool.map(_crc, (tensors[name] for name in spec.tensors()))))
 
 
 def _crc(tensor: Tensor) -> int:
@@ -40,5 +40,6 @@ def _crc(tensor: Tensor) -> int:
     return crc
 
 
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+def json_digest(value: object) -> str:
+    """Unlike the cache's `fingerprint`, it goes into users' files, so it must never change."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]

@@ -37,9 +37,6 @@ class Tensor:
         pieces = self.pieces()
         return pieces[0][1] if len(pieces) == 1 else self._assembled(pieces)
 
-    def read_in_rows(self) -> np.ndarray:
-        return self.in_rows(self.pieces())
-
     def in_rows(self, pieces: list[Piece]) -> np.ndarray:
         """Its own pieces, as one array in row-major order."""
         return pieces[0][1] if len(pieces) == 1 and pieces[0][1].flags.c_contiguous else self._assembled(pieces)

@@ -9,8 +9,9 @@ from launcher.checkpoints.folders import Folder, HubFolder, PlainFolder
 from launcher.checkpoints.source import CONFIG_NAMES
 from launcher.checkpoints.tokenizer import TOKENIZER_FILES
 from launcher.checks.preflight import Preflight
-from launcher.config.binary import is_binary
+from launcher.config.binary import TELLING_BYTES, is_binary
 from launcher.config.generation import GENERATION_CONFIG
+from launcher.drafts import start_of
 from launcher.errors import InputError
 
 _NAMES = (*CONFIG_NAMES, GENERATION_CONFIG, *TOKENIZER_FILES, *ADAPTER_FILES, "checkpoint", "meta.json")
@@ -23,7 +24,7 @@ def refuse_model_file(output: Path, preflight: Preflight) -> None:
         return
     is_input = any(output.samefile(path) for path in model_files(preflight))
     is_among_them = any(_lies_in(output, folder) for folder in _local_folders(preflight))
-    if is_input or (is_among_them and (output.name in _ORBAX_NAMES or _is_binary_file(output))):
+    if is_input or (is_among_them and (output.name in _ORBAX_NAMES or is_binary(start_of(output, TELLING_BYTES)))):
         raise InputError(f"--output {output} would replace the input: it is one of the model's files. Name another.")
 
 
@@ -56,8 +57,3 @@ def _local_folders(preflight: Preflight) -> Iterator[Path]:
 def _lies_in(file: Path, folder: Path) -> bool:
     """Either as it is named, or where its links lead."""
     return any(place.is_relative_to(folder.resolve()) for place in (file.parent.resolve(), file.resolve()))
-
-
-def _is_binary_file(path: Path) -> bool:
-    with path.open("rb") as file:
-        return is_binary(file.read(1 << 12))

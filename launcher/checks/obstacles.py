@@ -86,12 +86,12 @@ def _mtj_obstacles(planning: Planning, replicas: Replicas, command: str) -> Iter
 
 def _conversion(planning: Planning, replicas: Replicas, reason: str) -> Obstacle:
     model, count = planning.preflight.model, replicas.cores_per_replica
+    named = model.checkpoint or planning.preflight.config.checkpoint
+    if not planning.preflight.has_source and (named is None or is_dead_bucket(named)):
+        return Obstacle(f"{reason}. Give your copy with --checkpoint, to get the command that converts it")
     names = (f"mtj-{count}-shards{'' if number == 1 else f'-{number}'}" for number in itertools.count(1))
     output = next(name for name in names if not os.path.lexists(name))
     given = {"--config": model.config, "--checkpoint": model.checkpoint, "--step": model.step}
     words = [word for option, value in given.items() if value is not None for word in (option, value)]
-    named = model.checkpoint or planning.preflight.config.checkpoint
-    if not planning.preflight.has_source and (named is None or is_dead_bucket(named)):
-        return Obstacle(f"{reason}. Give your copy with --checkpoint, to get the command that converts it")
     command = launch("convert", *words, "--to", "mtj", "--shards", count, "--output", output)
     return Obstacle(f"{reason}. Convert it as follows, and then use the config {output}/config.json\n  {command}")

@@ -11,7 +11,7 @@ from launcher.checks.fit import does_not_fit
 from launcher.checks.gate import admit
 from launcher.checks.mtf_verify import verify_layout
 from launcher.checks.preflight import Preflight
-from launcher.config.mesh_transformer_jax import MOST_SHARDS, legal_shard_counts
+from launcher.config.mesh_transformer_jax import script_shard_counts
 from launcher.devices.catalogue import named_hardware
 from launcher.devices.device import Device
 from launcher.devices.host import Host
@@ -60,7 +60,7 @@ class Planning:
                 footprint.at_precision("bfloat16"),
                 self.batch,
                 self.devices,
-                [count for count in legal_shard_counts(footprint.spec) if count <= MOST_SHARDS],
+                script_shard_counts(footprint.spec),
                 self.saved_shards,
             )
         return None
@@ -84,15 +84,18 @@ class Planning:
         preflight, corrections = self.preflight, dict[str, object]()
         if preflight.has_source and preflight.spec.vocab_size != preflight.config.spec.vocab_size:
             corrections["n_vocab"] = preflight.spec.vocab_size
-        says_bfloat16 = preflight.config.fields.values.get("precision") == "bfloat16"
-        if isinstance(self.original, Layout) and self._is_bfloat16 != says_bfloat16:
-            corrections["precision"] = "float32" if says_bfloat16 else "bfloat16"
+        if isinstance(self.original, Layout) and self._is_bfloat16 != self._says_bfloat16:
+            corrections["precision"] = "float32" if self._says_bfloat16 else "bfloat16"
         return corrections
 
     @property
     def _is_bfloat16(self) -> bool:
         if self.preflight.has_source:
             return self.preflight.tensors["embedding.weight"].dtype.name == "bfloat16"
+        return self._says_bfloat16
+
+    @property
+    def _says_bfloat16(self) -> bool:
         return self.preflight.config.fields.values.get("precision") == "bfloat16"
 
     def original_refusal(self) -> str | None:

@@ -1,17 +1,16 @@
 """What made a file of results, kept in a hidden file beside it so that --resume can tell another run from its own."""
 
-import hashlib
 import json
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from launcher.checkpoints.identity import files_digest, values_digest
+from launcher.checkpoints.identity import files_digest, json_digest, values_digest
 from launcher.checks.preflight import Preflight
 from launcher.checks.prompts import PromptRules
 from launcher.cli.console import log
-from launcher.drafts import drafted
+from launcher.drafts import drafted, start_of
 from launcher.errors import InputError, brief
 
 _FORMAT, _MOST_BYTES = 1, 1 << 20
@@ -33,7 +32,7 @@ class RunRecord:
     def vouches_for(self, first_result: Any) -> bool:
         """False if there is no record of the file that starts so. Raises if there is one, of another run."""
         stored = self._stored()
-        if stored is None or stored["first_result"] != _digest(first_result):
+        if stored is None or stored["first_result"] != json_digest(first_result):
             return False
         changes = [
             f"{name} {brief(value, 40)}, not {brief(self._settings[name], 40)}"
@@ -58,9 +57,14 @@ class RunRecord:
 
     def write(self, weights: dict[str, Any], first_result: Any) -> None:
         """The first result ties the record to the file, which someone may later replace."""
-        record = {"launch_run": _FORMAT, "first_result": _digest(first_result), **weights, "settings": self._settings}
+        record = {
+            "launch_run": _FORMAT,
+            "first_result": json_digest(first_result),
+            **weights,
+            "settings": self._settings,
+        }
         try:
-            with drafted(self.path, overwrite=self._start().startswith(_START)) as draft:
+            with drafted(self.path, overwrite=start_of(self.path, _MOST_BYTES).startswith(_START)) as draft:
                 draft.write_text(json.dumps(record) + "\n")
         except (OSError, InputError):
             log.warning("cannot write %s, so --resume will know less about this run", self.path)
@@ -86,7 +90,7 @@ class RunRecord:
             "precision": self.preflight.run.precision,
             "context": rules.context,
             "end_tokens": rules.vocabulary.end_tokens,
-            "tokenizer": _digest(tokenizer.get_vocab()) if tokenizer else None,
+            "tokenizer": json_digest(tokenizer.get_vocab()) if tokenizer else None,
             # What no weight shows.
             "heads": spec.heads,
             "windows": spec.windows,
@@ -97,21 +101,11 @@ class RunRecord:
         }
         return dict(json.loads(json.dumps(settings)))  # as they come back from the file
 
-    def _start(self) -> bytes:
-        if not self.path.is_file():
-            return b""
-        with self.path.open("rb") as file:
-            return file.read(_MOST_BYTES)
-
     def _stored(self) -> dict[str, Any] | None:
-        content = self._start()
+        content = start_of(self.path, _MOST_BYTES)
         if not content.startswith(_START):
             return None
         try:
             return dict(json.loads(content))
         except ValueError:
             raise InputError(f"cannot resume: {self.path} is damaged. Delete it to go on without it.") from None
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]

@@ -5,7 +5,7 @@ _UNREAD_MODELS = {
     b"GGUF": "GGUF, which launch writes but does not read. Use the checkpoint that it came from.",
     **dict.fromkeys((b"lmgg", b"fmgg", b"tjgg"), _GGML),
 }
-_LOOKED_AT = 4096
+TELLING_BYTES = 4096  # of a file's start, which `is_binary` looks at
 _CONTROLS = bytes({*range(32)} - {*b"\t\n\f\r\x1b"})
 
 
@@ -18,5 +18,5 @@ def is_binary(start: bytes) -> bool:
     """Text has no control codes. In UTF-16 and UTF-32 its bytes do, so those are told by their mark or their zeros."""
     if start.startswith((b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff")):
         return False
-    looked_at = start[:_LOOKED_AT].replace(b"\0", b"")
-    return b"\0" * 4 in start[:_LOOKED_AT] or len(looked_at.translate(None, _CONTROLS)) < len(looked_at)
+    looked_at = start[:TELLING_BYTES].replace(b"\0", b"")
+    return b"\0" * 4 in start[:TELLING_BYTES] or len(looked_at.translate(None, _CONTROLS)) < len(looked_at)

@@ -59,10 +59,11 @@ def read_mapping(path: Any, most_bytes: int) -> dict[str, Any]:
             content = file.read(most_bytes + 1)
         if kind := unread_model(content):
             raise InputError(f"it is {kind}")
-        doubt = "Is it the right file?" + (" Weights go in --checkpoint." if is_binary(content) else "")
+        binary = is_binary(content)
+        doubt = "Is it the right file?" + (" Weights go in --checkpoint." if binary else "")
         if len(content) > most_bytes:
             raise InputError(f"it is over the limit of {most_bytes:,} bytes. {doubt}")
-        if is_binary(content):
+        if binary:
             raise InputError(f"it is a binary file, not text. {doubt}")
         if not content.strip():
             raise InputError("it is empty.")

@@ -53,6 +53,11 @@ def legal_shard_counts(spec: ModelSpec) -> list[int]:
     return [count for count in range(1, spec.heads + 1) if spec.heads % count == spec.vocab_size % count == 0]
 
 
+def script_shard_counts(spec: ModelSpec) -> list[int]:
+    """The legal ones that its scripts for one host take."""
+    return [count for count in legal_shard_counts(spec) if count <= MOST_SHARDS]
+
+
 def mesh_transformer_jax_values(spec: ModelSpec, shards: int, earlier: Mapping[str, Any]) -> dict[str, Any]:
     positions = {"pe": "rotary", "pe_rotary_dims": spec.rotary_dims} if spec.rotary_dims else {"pe": "fixed"}
     return {

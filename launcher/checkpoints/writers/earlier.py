@@ -10,6 +10,7 @@ from pathlib import Path
 from launcher.checkpoints.formats.mtj_shards import FILES
 from launcher.checkpoints.writers.description import DESCRIPTION_FILES
 from launcher.config.generation import GENERATION_CONFIG
+from launcher.drafts import start_of
 from launcher.errors import InputError
 
 # Other programs write files of the same names. These marks are ours alone: the safetensors library puts no spaces in
@@ -27,7 +28,7 @@ def require_earlier_output(output: Path) -> None:
     if output.is_dir():
         stranger = next(_strangers_in(output), None)
         reason = stranger and f"launch did not write {stranger.relative_to(output)}"
-    elif output.exists() and not (output.is_file() and _is_our_gguf(_start_of(output))):
+    elif output.exists() and not (output.is_file() and _is_our_gguf(start_of(output, _MOST_START_BYTES))):
         reason = "launch did not write it"
     else:
         reason = None
@@ -42,7 +43,7 @@ def _strangers_in(folder: Path) -> Iterator[Path]:
             name = path.relative_to(folder).as_posix() + "/" * path.is_dir()
             if path.is_symlink() or not (ours and re.fullmatch(ours, name)):
                 yield path
-            elif name == GENERATION_CONFIG and not _GENERATION_CONFIG.search(_start_of(path)):
+            elif name == GENERATION_CONFIG and not _GENERATION_CONFIG.search(start_of(path, _MOST_START_BYTES)):
                 yield path  # an output need not have one, so its owner may have added it
 
 
@@ -50,11 +51,11 @@ def _our_paths(folder: Path) -> str | None:
     """A pattern of the paths in the kind of output that this is. Those of folders end in a slash."""
     if not (folder / "config.json").is_file():
         return None
-    if _SAFETENSORS.match(_start_of(folder / "model.safetensors")):
+    if _SAFETENSORS.match(start_of(folder / "model.safetensors", _MOST_START_BYTES)):
         weights = r"model\.safetensors"
-    elif arrays := _orbax_arrays(_start_of(folder / "_METADATA")):
+    elif arrays := _orbax_arrays(start_of(folder / "_METADATA", _MOST_START_BYTES)):
         weights = rf"_METADATA|({'|'.join(map(re.escape, arrays))})/(\.zarray|\d+(\.0)*)?"
-    elif meta := _MTJ_META.fullmatch(_start_of(folder / "meta.json")):
+    elif meta := _MTJ_META.fullmatch(start_of(folder / "meta.json", _MOST_START_BYTES)):
         numbers = "|".join(map(str, range(FILES)))
         weights = rf"meta\.json|step_{meta[1].decode()}/(shard_\d+/(({numbers})\.npz)?)?"
     else:
@@ -76,13 +77,6 @@ def _is_our_gguf(start: bytes) -> bool:
     architecture, file_type, layers = (re.escape(struct.pack("<Q", len(key)) + key) for key in _GGUF_KEYS)
     pattern = b"GGUF.{20}" + architecture + b".{12}gpt2" + file_type + b".{8}" + layers
     return not start or bool(re.match(pattern, start, re.DOTALL))
-
-
-def _start_of(path: Path) -> bytes:
-    if not path.is_file():
-        return b""
-    with path.open("rb") as file:
-        return file.read(_MOST_START_BYTES)
 
 
 def _raise(error: OSError) -> None:

@@ -13,7 +13,12 @@ from launcher.checkpoints.formats.mtj_shards import FILES, TABLES, Merge, leaf_o
 from launcher.checkpoints.tensor import Tensor, sliceable
 from launcher.checkpoints.writers.description import write_description
 from launcher.checkpoints.writers.export import FLOAT_TYPES, Export
-from launcher.config.mesh_transformer_jax import MOST_SHARDS, legal_shard_counts, mesh_transformer_jax_values
+from launcher.config.mesh_transformer_jax import (
+    MOST_SHARDS,
+    legal_shard_counts,
+    mesh_transformer_jax_values,
+    script_shard_counts,
+)
 from launcher.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -40,7 +45,7 @@ def check(export: Export) -> None:
 
 def write(export: Export, folder: Path) -> None:
     spec, tensors, step = export.spec, dict(export.tensors), export.step or 0
-    shards = export.shards or max(count for count in legal_shard_counts(spec) if count <= MOST_SHARDS)
+    shards = export.shards or max(script_shard_counts(spec))
     embedding = tensors["embedding.weight"]
     tensors.setdefault("head.weight", embedding)
     tensors.setdefault("embedding.shift", _constant(embedding, np.zeros(spec.width, embedding.dtype)))
