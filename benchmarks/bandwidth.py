@@ -11,27 +11,27 @@ from random_models import decode_bytes, loaded, random_tensors, shape_of
 
 from launcher.devices.cpu import cpu_devices
 from launcher.mesh.shapes import Work
-from launcher.options import Generation
+from launcher.sampling_params import SamplingParams
 
 ROUNDS, TOKENS = 9, 4
 SHAPES = {"gpt-neo-1.3b": np.float32, "gpt-j-6b": ml_dtypes.bfloat16}  # the types that they were released in
 
 
 def measure(model: Any, work: Work, length: int, limits: Limits) -> str:
-    rules = model.prompt_rules(Generation(max_new_tokens=64, temperature=0, no_speculation=True))
-    draft, batcher = model.draft([1] * length, 0, rules), model.batcher(work)
-    batcher.admit(draft)
-    batcher.step()
-    draft.cached = max(draft.cached, length - 1)  # skips minutes of reading: the cache's values change no timing
-    while draft.new_tokens < 2:
-        batcher.step()
+    rules = model.input_processor(SamplingParams(max_new_tokens=64, temperature=0, no_speculation=True))
+    sequence, scheduler = model.new_sequence([1] * length, 0, rules), model.scheduler(work)
+    scheduler.admit(sequence)
+    scheduler.step()
+    sequence.cached = max(sequence.cached, length - 1)  # skips minutes of reading: the cache's values change no timing
+    while sequence.new_tokens < 2:
+        scheduler.step()
     rates, bandwidths = [], []
     for _ in range(ROUNDS):  # in turns, since a shared machine's bandwidth drifts
         bandwidths.append(limits.bandwidth())
-        before, started = draft.new_tokens, time.perf_counter()
-        while draft.new_tokens < before + TOKENS:
-            batcher.step()
-        rates.append((draft.new_tokens - before) / (time.perf_counter() - started))
+        before, started = sequence.new_tokens, time.perf_counter()
+        while sequence.new_tokens < before + TOKENS:
+            scheduler.step()
+        rates.append((sequence.new_tokens - before) / (time.perf_counter() - started))
     rate, bandwidth, read = median(rates), median(bandwidths), decode_bytes(model, length)
     return f"{length} | {read / 1e9:.1f} GB | {rate:.2f} | {bandwidth / 1e9:.1f} GB/s | {rate * read / bandwidth:.0%}"
 

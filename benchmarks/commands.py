@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from measured import Run, launch, prompt_lines
+from measured import ScheduledChunk, launch, prompt_lines
 from random_models import shape_of, write_shards
 
 sys.path.append(str(Path(__file__).resolve().parent.parent))
@@ -29,12 +29,12 @@ def write_gpt_j(folder: Path, shards: int, **sizes: int) -> Path:
     return write_shards(folder, replace(spec, mlp_width=4 * spec.width), shards)
 
 
-def warm(*arguments: object) -> Run:
+def warm(*arguments: object) -> ScheduledChunk:
     """The better of two runs, of which the first may compile."""
     return min((launch(*arguments) for _ in range(2)), key=lambda run: run.seconds)
 
 
-def cell(run: Run) -> str:
+def cell(run: ScheduledChunk) -> str:
     return f"{run.seconds:.1f} s, {run.peak_bytes / 1e6:,.0f} MB"
 
 
@@ -97,7 +97,7 @@ def python(_folder: Path) -> None:
 def growth(folder: Path) -> None:
     """On a narrow model, so that bookkeeping shows."""
 
-    def runs(name: str, layers: int = 12, shards: int = 8, prompts: int = 1) -> dict[str, Run]:
+    def runs(name: str, layers: int = 12, shards: int = 8, prompts: int = 1) -> dict[str, ScheduledChunk]:
         model = write_gpt_j(folder / name, shards, layers=layers, heads=80, width=320, vocab_size=800)
         ids = prompt_lines(np.random.default_rng(0).integers(800, size=(prompts, 8)).tolist())
         predict = "predict", "--config", model, "--prompts", "-", "--max-new-tokens", 2

@@ -14,8 +14,8 @@ from engines import Job
 from entrants import SAME_SHAPE, Entrant, token_stream
 from limits import Limits
 
+from launcher.cli.workloads import WORKLOADS, Workload
 from launcher.devices.cpu import cpu_devices, instruction_set, usable_cores
-from launcher.workloads import WORKLOADS, Workload
 
 DECODE, BATCH, PREFILL = WORKLOADS
 SAMPLED = replace(DECODE, name="sampled")

@@ -12,9 +12,9 @@ from typing import Any
 
 from engines import Job
 
-from launcher.checks.preflight import Preflight
 from launcher.devices.cpu import usable_cores
 from launcher.options import ModelOptions, RunOptions
+from launcher.preflight.stages import Preflight
 
 HERE = Path(__file__).resolve().parent
 PEERS = HERE / ".peers"
@@ -90,8 +90,10 @@ def gguf_of(model: str, dtype: str) -> Path:
 def _once(name: str, *command: Any) -> Path:
     """Runs a converter, whose last argument is the output."""
     if not (path := PEERS / name).exists():
-        subprocess.run([*command, draft := path.with_name(f"draft-{name}")], env=QUIET, stdout=sys.stderr, check=True)
-        draft.rename(path)
+        subprocess.run(
+            [*command, sequence := path.with_name(f"draft-{name}")], env=QUIET, stdout=sys.stderr, check=True
+        )
+        sequence.rename(path)
     return path
 
 

@@ -18,7 +18,7 @@ from random_models import random_tensors, shape_of, write_shards
 
 sys.path.append(str(Path(__file__).resolve().parent.parent))
 
-from launcher.checkpoints.naming import huggingface_tensors
+from launcher.checkpoints.layouts.naming import huggingface_tensors
 from launcher.config.files import read_config
 from tests.originals import NEO_2_7B, mesh_tensorflow_variables, write_bundle, write_json
 

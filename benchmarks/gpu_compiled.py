@@ -20,8 +20,8 @@ from random_models import loaded, plan_for, random_tensors, shape_of
 
 from launcher.devices.catalogue import named_hardware
 from launcher.devices.cpu import cpu_devices
+from launcher.engine.executor import Executor
 from launcher.engine.model import Model
-from launcher.engine.programs import Programs
 from launcher.mesh.shapes import Work
 from launcher.model.transformer import Transformer
 
@@ -34,7 +34,7 @@ CASES = (
 )
 
 
-class Unrun(Programs):
+class Unrun(Executor):
     """Compiles each program, and gives zeros for its results."""
 
     def _run(self, key, jitted, *arguments):
@@ -57,23 +57,23 @@ def report(name: str, precision: str, work: Work, card: object) -> None:
     spec = shape_of(name)
     pair = replace(spec, layers=2, windows=spec.windows[:2])  # the other layers have these two's shapes
     short = loaded(pair, random_tensors(pair, ml_dtypes.bfloat16), precision, cpu_devices()[0], Work(1, 1))
-    weights = replace(short.programs.weights, layers=short.programs.weights.layers * (spec.layers // 2))
-    mesh = Mesh([[card]], short.programs.mesh.axis_names)
-    programs = Unrun(Transformer(spec, short.programs.kernels), weights, mesh, spec.vocab_size)
+    weights = replace(short.executor.weights, layers=short.executor.weights.layers * (spec.layers // 2))
+    mesh = Mesh([[card]], short.executor.mesh.axis_names)
+    executor = Unrun(Transformer(spec, short.executor.kernels), weights, mesh, spec.vocab_size)
     plan = plan_for(spec, random_tensors(spec, ml_dtypes.bfloat16), precision, named_hardware("h100")[0], work)
     prompts = [[0] * (work.longest - 2)] * work.sequences
-    Model(programs, plan, short.vocabulary, short.defaults, 0, short.peers).generate(
+    Model(executor, plan, short.vocabulary, short.defaults, 0, short.group).generate(
         prompts, max_new_tokens=2, logprobs=work.scoring
     )
 
-    compiled = {key[0]: program for key, program in programs.compiled.items()}
+    compiled = {key[0]: program for key, program in executor.compiled.items()}
     held = compiled["roll"].memory_analysis().argument_size_in_bytes  # the weights and the cache
     choosing = compiled["choose"].memory_analysis().temp_size_in_bytes
     peak = max(held + choosing, *map(peak_bytes, compiled.values()))
     estimate = plan.largest_need(work) - plan.runtime_bytes
     sizes = " | ".join(f"{size / 1e6:,.0f} MB" for size in (peak, estimate))
     label = f"{name}, `{precision}` | {work.sequences} x {work.longest}{', scored' * work.scoring}"
-    print(f"| {label} | {sizes} | {estimate / peak - 1:+.1%} | {programs.compile_seconds:.0f} s |", flush=True)
+    print(f"| {label} | {sizes} | {estimate / peak - 1:+.1%} | {executor.compile_seconds:.0f} s |", flush=True)
 
 
 if __name__ == "__main__":

@@ -11,15 +11,15 @@ import ml_dtypes
 import numpy as np
 from random_models import decode_bytes, loaded, random_tensors, shape_of, transformers_model
 
+from launcher.cli.workloads import Workload
 from launcher.devices.cpu import cpu_devices
 from launcher.devices.device import Device
 from launcher.devices.host import Host
-from launcher.engine.peers import Peers
-from launcher.engine.runtime import start_devices
 from launcher.mesh.memory import runtime_bytes
 from launcher.mesh.shapes import Work
+from launcher.runtime.devices import start_devices
+from launcher.runtime.process_group import ProcessGroup
 from launcher.spec import ModelSpec
-from launcher.workloads import Workload
 
 WORKLOADS = Workload("decode", 1, 32, 128), Workload("batch", 64, 128, 128), Workload("prefill", 1, 2047, 1)
 
@@ -35,7 +35,7 @@ def seconds_of(work: Callable[[], object], runs: int) -> float:
 
 
 def limits(device: Device, rehearse: bool) -> dict[str, object]:
-    start_devices([device], None, Peers())
+    start_devices([device], None, ProcessGroup())
     import jax
 
     side, repeats = (256, 2) if rehearse else (8192, 20)
@@ -48,7 +48,7 @@ def limits(device: Device, rehearse: bool) -> dict[str, object]:
 
 def speed(spec: ModelSpec, precision: str, device: Device, workloads: tuple[Workload, ...]) -> dict[str, object]:
     model = loaded(spec, random_tensors(spec, ml_dtypes.bfloat16), precision, device, Work(1, 160))
-    own, chance = model.programs.mesh.devices.flat[0], np.random.default_rng(0)
+    own, chance = model.executor.mesh.devices.flat[0], np.random.default_rng(0)
 
     def peak() -> int | None:
         return (own.memory_stats() or {}).get("peak_bytes_in_use")

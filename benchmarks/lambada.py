@@ -45,9 +45,9 @@ def main() -> None:
     compared, folder = pairs[: arguments.compared], str(folder_of(arguments.model))
 
     def ours(pairs: list[tuple[str, str]]) -> tuple[float, list]:
-        started = model.programs.clock()
+        started = model.executor.clock()
         scores = [(score.logprob, score.greedy) for score in model.score(pairs)]
-        return model.programs.clock() - started, scores
+        return model.executor.clock() - started, scores
 
     print("| Scored by | Passages | Perplexity | Accuracy | Passages/s |\n" + "|---" * 5 + "|")
     report(f"`Model.score`, `{arguments.precision}`", *ours(pairs))

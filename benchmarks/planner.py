@@ -5,9 +5,9 @@ import time
 
 from measured import launch, prompt_lines
 
-from launcher.checks.planning import Planning
-from launcher.checks.preflight import Preflight
+from launcher.legacy.planning import Planning
 from launcher.options import ModelOptions, RunOptions
+from launcher.preflight.stages import Preflight
 
 
 def facts(config: str, **options: object) -> dict:

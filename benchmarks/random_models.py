@@ -9,23 +9,23 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from launcher.checkpoints.naming import huggingface_tensors
+from launcher.checkpoints.layouts.naming import huggingface_tensors
 from launcher.checkpoints.tensor import Tensor, sliceable
 from launcher.checkpoints.writers import mtj
 from launcher.checkpoints.writers.export import Export
-from launcher.checks.fit import fitting_plan
-from launcher.checks.prompts import Vocabulary
 from launcher.config.files import bundled_configs, read_config
 from launcher.config.huggingface import huggingface_values
 from launcher.devices.device import Device
-from launcher.engine.peers import Peers
-from launcher.engine.runtime import start_devices
 from launcher.engine.startup import load_model
+from launcher.mesh.fit import fitting_plan
 from launcher.mesh.memory import Footprint
 from launcher.mesh.planner import Demand, Plan
 from launcher.mesh.shapes import Work
-from launcher.options import GenerationDefaults
+from launcher.runtime.devices import start_devices
+from launcher.runtime.process_group import ProcessGroup
+from launcher.sampling_params import SamplingDefaults
 from launcher.spec import ModelSpec
+from launcher.tokenizer.vocabulary import Vocabulary
 
 
 def shape_of(name: str, *, small: bool = False) -> ModelSpec:
@@ -60,15 +60,15 @@ def plan_for(spec: ModelSpec, tensors: Mapping[str, Tensor], precision: str, dev
 
 
 def loaded(spec: ModelSpec, tensors: Mapping[str, Tensor], precision: str, device: Device, work: Work) -> Any:
-    plan, peers = plan_for(spec, tensors, precision, device, work), Peers()
+    plan, group = plan_for(spec, tensors, precision, device, work), ProcessGroup()
     vocabulary = Vocabulary(spec.vocab_size, spec.vocab_size, (), None)
     return load_model(
         plan,
-        start_devices(plan.devices, plan.largest_need(work), peers),
+        start_devices(plan.devices, plan.largest_need(work), group),
         tensors,
         vocabulary,
-        GenerationDefaults(),
-        peers,
+        SamplingDefaults(),
+        group,
     )
 
 
@@ -76,10 +76,10 @@ def decode_bytes(model: Any, length: int) -> int:
     """What one token must read: the layers, the head and the cache in view, but no table that is only looked up."""
     import jax
 
-    weights, spec = model.programs.weights, model.programs.spec
+    weights, spec = model.executor.weights, model.executor.spec
     in_view = sum(min(length, window or length) for window in spec.windows)
     read = jax.tree.leaves([weights.layers, weights.head or weights.embedding])
-    item_bytes = np.dtype(model.programs.kernels.cache_type).itemsize
+    item_bytes = np.dtype(model.executor.kernels.cache_type).itemsize
     return sum(array.nbytes for array in read) + 2 * item_bytes * spec.width * in_view
 
 

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
-from launcher.checks.gate import admit
 from launcher.devices.host import Host
 from launcher.devices.request import DeviceRequest
+from launcher.doctor.gate import admit
 
 
 def report(label: str, action: Callable[[], object]) -> None:

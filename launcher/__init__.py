@@ -32,14 +32,14 @@ def load(
 ) -> "Model":
     """Checks and loads a model. The options are those of `launch predict`."""
     from launcher.devices.memory_cap import shortage_explained
-    from launcher.engine.lifetime import RUNTIME
-    from launcher.interrupts import orderly_interrupts
+    from launcher.runtime.lifetime import RUNTIME
+    from launcher.util.interrupts import orderly_interrupts
 
     with RUNTIME.loading(), orderly_interrupts(), shortage_explained():
-        from launcher.checks.admission import check_devices
-        from launcher.checks.preflight import Preflight
         from launcher.engine.startup import start_model
         from launcher.options import ModelOptions, RunOptions
+        from launcher.preflight.admission import check_devices
+        from launcher.preflight.stages import Preflight
 
         weights, tokens = (None if path is None else os.fspath(path) for path in (checkpoint, tokenizer))
         preflight = Preflight(

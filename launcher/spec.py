@@ -7,6 +7,7 @@ from launcher.errors import InputError
 
 Family = Literal["gpt2", "gpt-neo", "gpt-j"]
 Activation = Literal["gelu_tanh", "gelu_erf", "relu", "silu"]
+RotaryPairing = Literal["adjacent", "halves"]  # feature 2i turns with 2i + 1, or i with i + rotary_dims / 2
 Axis = Literal["embed", "heads", "mlp", "vocab", "position"]
 
 
@@ -24,7 +25,9 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class ModelSpec:
-    family: Family
+    """What a model computes. A feature's default is GPT-2's."""
+
+    family: Family  # its name in configs and messages. Only their readers and writers may test it.
     layers: int
     heads: int
     width: int
@@ -37,11 +40,16 @@ class ModelSpec:
     norm_epsilon: float
     scaled_attention: bool
     tied_head: bool
+    rotary_pairing: RotaryPairing = "adjacent"
+    parallel_block: bool = False  # one norm feeds attention and the MLP side by side
+    qkv_bias: bool = True
+    out_bias: bool = True  # of attention's output projection
+    head_bias: bool = False
+    final_norm: bool = True
     # Options of the original tools, which transformers lacks.
     rezero: bool = False  # layers have no norms, and scale each branch by a learnt number
     macaron: bool = False  # layers start with a second MLP, and both count half
     embedding_bias: bool = False
-    bare_head: bool = False  # gpt-neo's own output layer, which has a bias and no norm before it
 
     def __post_init__(self) -> None:
         if self.width % self.heads:
@@ -66,9 +74,8 @@ class ModelSpec:
         return self.head_dim**-0.5 if self.scaled_attention else 1.0
 
     @property
-    def parallel_block(self) -> bool:
-        """Whether one norm feeds attention and the MLP side by side."""
-        return self.family == "gpt-j"
+    def positions(self) -> Literal["learned", "rotary"]:
+        return "rotary" if self.rotary_dims else "learned"
 
     def axis_size(self, axis: Axis) -> int:
         return {
@@ -94,30 +101,30 @@ class ModelSpec:
 
         def add_branch(name: str) -> None:
             if self.rezero:
-                axes[f"{name}_gain.weight"] = ()
+                axes[f"{name}_scale.weight"] = ()
             else:
                 add_norm(f"{name}_norm")
 
         if self.embedding_bias:
-            axes["embedding.shift"] = ("embed",)
-        if not self.rotary_dims:
+            axes["embedding.bias"] = ("embed",)
+        if self.positions == "learned":
             axes["positions.weight"] = ("embed", "position")
         for index, window in enumerate(self.windows):
             layer = f"layers.{index}"
             if window != 0:
                 add_branch(f"{layer}.attention")
                 for part in ("query", "key", "value"):
-                    add_linear(f"{layer}.{part}", "embed", "heads", bias=self.family == "gpt2")
-                add_linear(f"{layer}.attention_out", "heads", "embed", bias=self.family != "gpt-j")
+                    add_linear(f"{layer}.{part}", "embed", "heads", bias=self.qkv_bias)
+                add_linear(f"{layer}.attention_out", "heads", "embed", bias=self.out_bias)
             if not self.parallel_block:
                 add_branch(f"{layer}.mlp")
             for mlp in ("macaron", "mlp") if self.macaron else ("mlp",):
                 add_linear(f"{layer}.{mlp}_in", "embed", "mlp")
                 add_linear(f"{layer}.{mlp}_out", "mlp", "embed")
-        if not self.bare_head:
+        if self.final_norm:
             add_norm("final_norm")
         if not self.tied_head:
             axes["head.weight"] = ("embed", "vocab")
-        if self.family == "gpt-j" or self.bare_head:
+        if self.head_bias:
             axes["head.bias"] = ("vocab",)
         return {name: TensorSpec(tuple(map(self.axis_size, along)), along) for name, along in axes.items()}

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from launcher.cache import cache_folder, fingerprint, recall, remember
 from launcher.checkpoints.remote import AnyPath
 from launcher.errors import InputError, LaunchError
+from launcher.util.cache import cache_folder, fingerprint, read_cached, write_cached
 
 log = logging.getLogger(__name__)
 
@@ -114,7 +114,7 @@ class HubFolder:
         from huggingface_hub import constants, model_info
 
         folder, key = cache_folder("listings") if self.snapshot else None, fingerprint(str(self.snapshot))
-        if stored := recall(folder, key):
+        if stored := read_cached(folder, key):
             return list(json.loads(stored))
         try:
             with self._explained():  # unlike list_repo_files, this does not retry for half a minute when offline
@@ -128,7 +128,7 @@ class HubFolder:
             log.warning("cannot reach the hub, so only the cached files of %s are at hand", self)
             return [path.name for path in self.snapshot.iterdir()]
         names = [file.rfilename for file in files or ()]
-        remember(folder, key, json.dumps(names).encode())
+        write_cached(folder, key, json.dumps(names).encode())
         return names
 
     @contextlib.contextmanager

@@ -9,7 +9,7 @@ import numpy as np
 
 from launcher.checkpoints.remote import AnyPath
 from launcher.errors import InputError
-from launcher.pages import huge_pages
+from launcher.util.huge_pages import huge_pages
 
 _HUGE_PAGE_BYTES = 2 << 20
 

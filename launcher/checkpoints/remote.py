@@ -10,8 +10,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from launcher.commands import pip
 from launcher.errors import InputError, LaunchError, brief
+from launcher.util.commands import pip
 
 T = TypeVar("T")
 _EXTRAS = {"gs": "gcs", "s3": "s3", "https": "http", "http": "http"}

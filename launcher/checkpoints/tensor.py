@@ -10,8 +10,8 @@ import ml_dtypes  # noqa: F401 - teaches NumPy the name bfloat16
 import numpy as np
 
 from launcher.checkpoints.remote import AnyPath
-from launcher.copying import copy_values
 from launcher.errors import InputError
+from launcher.util.copying import copy_values
 
 Box = tuple[slice, ...]  # a plain start and stop for every axis
 Piece = tuple[tuple[int, ...], np.ndarray]  # where in a box it starts, and its values

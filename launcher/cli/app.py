@@ -17,8 +17,8 @@ from launcher.cli.plan import plan
 from launcher.cli.predict import predict
 from launcher.cli.serve import serve
 from launcher.devices.memory_cap import shortage_explained
-from launcher.errors import LaunchError
-from launcher.interrupts import INTERRUPTED, orderly_interrupts
+from launcher.errors import LaunchError, as_flag
+from launcher.util.interrupts import INTERRUPTED, orderly_interrupts
 
 app = typer.Typer(
     help="Run GPT-Neo, GPT-J and GPT-2 checkpoints on whatever devices this machine has.",
@@ -61,7 +61,7 @@ def run_command(command: Callable[[], object]) -> None:
     except KeyboardInterrupt:
         status = INTERRUPTED
     except LaunchError as error:
-        report_error(str(error))
+        report_error(error.message(as_flag))
         status = error.exit_status
     except OSError as error:
         report_error(f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}.")

@@ -10,9 +10,9 @@ from typer import Option
 
 from launcher.cli import options as shared
 from launcher.cli.console import progress
+from launcher.cli.workloads import WORKLOADS, Workload
 from launcher.errors import InputError
 from launcher.options import ModelOptions, RunOptions
-from launcher.workloads import WORKLOADS, Workload
 
 if TYPE_CHECKING:
     from launcher.engine.model import Model
@@ -38,9 +38,9 @@ def bench(
     verbose: shared.Verbose = False,
 ) -> None:
     """Measure a model's speed on this machine."""
-    from launcher.checks.admission import check_devices
-    from launcher.checks.preflight import Preflight
     from launcher.engine.startup import start_model
+    from launcher.preflight.admission import check_devices
+    from launcher.preflight.stages import Preflight
 
     preflight = Preflight(
         ModelOptions(config, checkpoint, step, revision, tokenizer, adapter, generation_config),
@@ -70,7 +70,7 @@ def _median_seconds(model: "Model", work: Workload) -> float:
     tokens, times = range(model.vocabulary.real_size), list[float]()
     while len(times) < _MOST_RUNS and sum(times) < _ENOUGH_SECONDS:
         prompts = [random.choices(tokens, k=work.prompt_tokens) for _ in range(work.prompts)]
-        started = model.programs.clock()
+        started = model.executor.clock()
         model.generate(prompts, max_new_tokens=work.new_tokens, **_GREEDY)
-        times.append(model.programs.clock() - started)
+        times.append(model.executor.clock() - started)
     return statistics.median(times)

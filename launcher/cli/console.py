@@ -8,6 +8,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
+from launcher.errors import LaunchError, as_flag
+
 log = logging.getLogger("launcher")
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -22,6 +24,8 @@ def printable(text: str) -> str:
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         label = {logging.WARNING: "note: ", logging.ERROR: "error: "}.get(record.levelno, "")
+        if isinstance(record.args, tuple):  # errors name options as flags here
+            record.args = tuple(arg.message(as_flag) if isinstance(arg, LaunchError) else arg for arg in record.args)
         print(label + printable(self.format(record)), file=sys.stderr, flush=True)
 
 

@@ -17,7 +17,7 @@ from launcher.options import ModelOptions, RunOptions
 
 if TYPE_CHECKING:
     from launcher.checkpoints.writers.export import Export
-    from launcher.checks.preflight import Preflight
+    from launcher.preflight.stages import Preflight
 
 
 class Target(StrEnum):
@@ -48,10 +48,10 @@ def convert(
 ) -> None:
     """Write a checkpoint in another format."""
     from launcher.checkpoints.writers.earlier import require_earlier_output
-    from launcher.checks.inputs import model_files
-    from launcher.checks.preflight import Preflight
-    from launcher.drafts import check_destination, drafted
-    from launcher.mesh.memory import format_bytes
+    from launcher.preflight.model_files import model_files
+    from launcher.preflight.stages import Preflight
+    from launcher.util.atomic_write import atomic_write, check_destination
+    from launcher.util.sizes import format_bytes
 
     if shards is not None and to is not Target.mtj:
         raise InputError(f"--shards is for --to mtj, not {to}. Leave it out.")
@@ -79,14 +79,14 @@ def convert(
 
     log.info("converting %s to %s", preflight.source.checkpoint, to)
     written = 0
-    with progress("converting") as report, drafted(output, overwrite, require_earlier_output) as draft:
+    with progress("converting") as report, atomic_write(output, overwrite, require_earlier_output) as temporary:
 
         def count(values: int) -> None:
             nonlocal written
             written += values
             report(min(1, written / total))
 
-        writer.write(replace(export, on_written=count), draft)
+        writer.write(replace(export, on_written=count), temporary)
     log.info("wrote %s", output)
 
 

@@ -14,8 +14,8 @@ from launcher.errors import InputError
 from launcher.options import ModelOptions
 
 if TYPE_CHECKING:
-    from launcher.checks.result import Result
     from launcher.devices.host import Host
+    from launcher.doctor.result import Result
 
 _MARKS = {"ok": ("✓", "green"), "warn": ("!", "yellow"), "fail": ("✗", "red")}
 _NAME_WIDTH = 15
@@ -37,10 +37,10 @@ def doctor(
     verbose: shared.Verbose = False,
 ) -> None:
     """Say what is wrong with this machine or a model, and how to fix it."""
-    from launcher.checks.doctor import examine, require_known
     from launcher.devices.host import Host
     from launcher.devices.sysroot import sysroot
     from launcher.devices.tpu_lock import lock_path, remove_leftover
+    from launcher.doctor.examine import examine, require_known
 
     if config is None and (checkpoint, step, revision, tokenizer, adapter) != (None,) * 5:
         raise InputError("--checkpoint, --step, --revision, --tokenizer and --adapter belong to a model. Add --config.")

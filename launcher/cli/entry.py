@@ -1,6 +1,6 @@
 """The entry of `launch`. It imports the commands only once Ctrl-C is taken care of."""
 
-from launcher.interrupts import INTERRUPTED, orderly_interrupts
+from launcher.util.interrupts import INTERRUPTED, orderly_interrupts
 
 
 def main() -> None:

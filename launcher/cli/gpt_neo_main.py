@@ -6,17 +6,18 @@ import os
 import re
 from pathlib import Path
 
-from launcher.checks.admission import check_devices
-from launcher.checks.preflight import Preflight
 from launcher.cli.app import run_command
 from launcher.cli.console import log, printable, progress
 from launcher.cli.prompt_files import read_prompt_file
 from launcher.devices.host import Host
-from launcher.drafts import check_destination, drafted
 from launcher.engine.startup import start_model
 from launcher.errors import InputError, brief
 from launcher.mesh.shapes import Work
-from launcher.options import Generation, ModelOptions, RunOptions
+from launcher.options import ModelOptions, RunOptions
+from launcher.preflight.admission import check_devices
+from launcher.preflight.stages import Preflight
+from launcher.sampling_params import SamplingParams
+from launcher.util.atomic_write import atomic_write, check_destination
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -66,7 +67,7 @@ def predict(arguments: argparse.Namespace) -> None:
     fields, tokenizer = preflight.config.fields, preflight.vocabulary.require_tokenizer("the predictions file")
     # Unlike `launch predict`, the original keeps a file's last newline.
     text = read_prompt_file(arguments.prompt) if arguments.prompt else ""
-    prompt = preflight.prompt_rules(Generation(truncate=True)).encode(text)
+    prompt = preflight.input_processor(SamplingParams(truncate=True)).encode(text)
     room, samples = preflight.context - len(prompt), preflight.config.batch
     count = min(room, fields.integer("predict_max_steps", room))
     output = Path(f"predictions_{arguments.sacred_id}_{preflight.source.checkpoint.step or 0}.txt")
@@ -86,8 +87,8 @@ def predict(arguments: argparse.Namespace) -> None:
         kept = next(name for number in itertools.count(1) if not os.path.lexists(name := f"{output}.~{number}~"))
         output.rename(kept)
         log.warning("kept the earlier %s as %s", output, kept)
-    with drafted(output, overwrite=False) as draft:
-        draft.write_text(report, "utf-8")
+    with atomic_write(output, overwrite=False) as temporary:
+        temporary.write_text(report, "utf-8")
     print(printable(report), end="")
     log.info("wrote %s", output)
 

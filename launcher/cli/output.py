@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
-from launcher.checks.inputs import refuse_model_file
-from launcher.checks.preflight import Preflight
 from launcher.cli.prompt_files import Job
 from launcher.cli.resume import Written, find_written
 from launcher.errors import InputError
-from launcher.options import Generation
+from launcher.preflight.model_files import refuse_model_file
+from launcher.preflight.stages import Preflight
+from launcher.sampling_params import SamplingParams
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,10 @@ class Output:
         """Not so a pipe or a device."""
         return self.path is not None and (self.path.is_file() or not self.path.exists())
 
-    def find_written(self, jobs: Iterable[Job], generation: Generation) -> Written:
+    def find_written(self, jobs: Iterable[Job], params: SamplingParams) -> Written:
         if not (self.resume and self.path and self.path.is_file()):
             return Written()
-        return find_written(self.path, jobs, generation)
+        return find_written(self.path, jobs, params)
 
     @contextlib.contextmanager
     def opened(self, written: Written) -> Iterator[TextIO]:

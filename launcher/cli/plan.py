@@ -47,11 +47,11 @@ def plan(
     verbose: shared.Verbose = False,
 ) -> None:
     """Choose a mesh, and rewrite a config for it."""
-    from launcher.checks.obstacles import find_obstacles
-    from launcher.checks.planning import Planning
-    from launcher.checks.preflight import Preflight
-    from launcher.checks.rewriting import check_output, write_config
     from launcher.cli.plan_report import print_difference, print_plan
+    from launcher.legacy.obstacles import find_obstacles
+    from launcher.legacy.planning import Planning
+    from launcher.legacy.rewriting import check_output, write_config
+    from launcher.preflight.stages import Preflight
 
     try:
         options = ModelOptions(config, checkpoint, step, revision, tokenizer, adapter, generation_config)

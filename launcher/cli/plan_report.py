@@ -5,12 +5,12 @@ import difflib
 from rich.console import Console
 from rich.text import Text
 
-from launcher.checks.planning import Planning
 from launcher.cli.console import printable
 from launcher.devices.device import summarize
-from launcher.mesh.memory import format_bytes
-from launcher.mesh.mesh_tensorflow import Layout
+from launcher.legacy.mesh_tensorflow import Layout
+from launcher.legacy.planning import Planning
 from launcher.mesh.planner import Candidate
+from launcher.util.sizes import format_bytes
 
 _BAR_WIDTH, _MOST_BARS, _MOST_RIVALS = 30, 32, 3
 _PARTS = {"weights": ("█", "blue"), "cache": ("▓", "cyan"), "activations": ("▒", "magenta"), "runtime": ("░", "white")}
@@ -46,8 +46,8 @@ def print_plan(planning: Planning) -> None:
         row("", f"and {plan.mesh.size - _MOST_BARS} more that hold as much")
     legend = [Text.assemble(_PARTS[name], f" {name} {format_bytes(size)}") for name, size in vars(best.memory).items()]
     row("", Text("  ").join(legend))
-    if plan.sketch_bytes:
-        row("", f"speculation may take {format_bytes(plan.sketch_bytes)} more")
+    if plan.draft_model_bytes:
+        row("", f"speculation may take {format_bytes(plan.draft_model_bytes)} more")
     if plan.platform != "cpu":
         row("", f"the host needs {format_bytes(footprint.host_peak_while_loading())} while loading")
     console.print()

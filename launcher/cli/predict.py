@@ -8,7 +8,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from launcher.cli import options as shared
-from launcher.options import DEFAULT_NEW_TOKENS, DEFAULT_TEMPERATURE, Generation, ModelOptions, RunOptions
+from launcher.options import ModelOptions, RunOptions
+from launcher.sampling_params import DEFAULT_NEW_TOKENS, DEFAULT_TEMPERATURE, SamplingParams
 
 _input, _sampling, _result = (partial(Option, rich_help_panel=panel) for panel in ("Prompts", "Sampling", "Results"))
 
@@ -73,9 +74,9 @@ def predict(
     verbose: shared.Verbose = False,
 ) -> None:
     """Continue prompts, or score them."""
-    from launcher.checks.preflight import Preflight
     from launcher.cli.output import Output
     from launcher.cli.prediction import Prediction
+    from launcher.preflight.stages import Preflight
 
     options = {
         "max_new_tokens": max_new_tokens,
@@ -91,7 +92,7 @@ def predict(
         "logprobs": logprobs,
         "no_speculation": no_speculation,
     }
-    Generation.from_keywords(options)  # a mistyped one is refused before any file is read
+    SamplingParams.from_keywords(options)  # a mistyped one is refused before any file is read
     preflight = Preflight(
         ModelOptions(config, checkpoint, step, revision, tokenizer, adapter, generation_config),
         RunOptions(precision, devices, mesh, batch, context, wait, coordinator, processes, process_id),

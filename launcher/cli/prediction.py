@@ -5,27 +5,27 @@ import json
 import os
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-from launcher.checks.admission import check_devices
-from launcher.checks.preflight import Preflight
 from launcher.cli.console import log, progress, report_error, reserve_standard_output
 from launcher.cli.output import Output
 from launcher.cli.prompt_files import Job, JobList, RawPrompt, read_prompts
 from launcher.cli.results import JsonPrinter, Printer, TextPrinter, result_keys
 from launcher.cli.resume import Written, agree, can_replay
 from launcher.cli.run_record import RunRecord
-from launcher.engine.completion import Draft
-from launcher.engine.peers import Peers
+from launcher.engine.sequence import Sequence
 from launcher.engine.startup import start_model
-from launcher.errors import InputError
+from launcher.errors import InputError, as_flag
 from launcher.mesh.shapes import Work
-from launcher.options import Generation
+from launcher.preflight.admission import check_devices
+from launcher.preflight.stages import Preflight
+from launcher.runtime.process_group import ProcessGroup
+from launcher.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from launcher.engine.model import Model
@@ -42,49 +42,49 @@ class Prediction:
     as_json: bool
 
     @cached_property
-    def _peers(self) -> Peers:
-        return Peers.of(self.preflight.run)
+    def _group(self) -> ProcessGroup:
+        return ProcessGroup.of(self.preflight.run)
 
     @cached_property
-    def generation(self) -> Generation:
-        return self.preflight.generation_defaults.resolve(self.options)
+    def params(self) -> SamplingParams:
+        return self.preflight.sampling_defaults.resolve(self.options)
 
-    def run(self, texts: Sequence[str], text_file: Path | None, lines_file: Path | None) -> None:
+    def run(self, texts: list[str], text_file: Path | None, lines_file: Path | None) -> None:
         if not self.as_json and (self.options["logprobs"] or self.output.resume):
             raise InputError("--logprobs and --resume need --format jsonl. Leave --format text out.")
-        peers = self._peers
-        if not peers.is_first and self.output != _NOWHERE:
+        group = self._group
+        if not group.is_first and self.output != _NOWHERE:
             replace(self, output=_NOWHERE).run(texts, text_file, lines_file)
             return
-        if peers.cluster:
+        if group.cluster:
             reserve_standard_output()
         inputs = [path.expanduser() for path in (text_file, lines_file) if path]
         self.output.check([*inputs, Path(self.preflight.model.config)], self.preflight)
         check_devices(self.preflight)
         if texts or inputs:
             self._run_given(read_prompts(texts, text_file, lines_file))
-        elif sys.stdin and sys.stdin.isatty() and not (self.output.resume or peers.cluster):
+        elif sys.stdin and sys.stdin.isatty() and not (self.output.resume or group.cluster):
             self._run_typed()
         else:
             raise InputError("there is no prompt. Give text, --prompts FILE or --prompt FILE (- is standard input).")
 
     def _run_given(self, prompts: Iterator[RawPrompt]) -> None:
-        rules = self.preflight.prompt_rules(self.generation)
-        jobs = JobList(prompts, rules, result_keys(self.generation) if self.as_json else ())
-        written = self.output.find_written(jobs, self.generation)
+        processor = self.preflight.input_processor(self.params)
+        jobs = JobList(prompts, processor, result_keys(self.params) if self.as_json else ())
+        written = self.output.find_written(jobs, self.params)
         record = None
         if self.as_json and self.output.path and self.output.can_be_resumed:
-            record = RunRecord(self.output.path, self.preflight, rules)
+            record = RunRecord(self.output.path, self.preflight, processor)
         is_known = not written.results or (record is not None and record.vouches_for(written.first))
         if written.results:
             log.info("resuming: %s has %d of the %d results", self.output.path, written.results, len(jobs))
-        if written.results == len(jobs) and not self._peers.cluster:
+        if written.results == len(jobs) and not self._group.cluster:
             return
-        if record and not self._peers.cluster:  # whose other processes would wait to join
+        if record and not self._group.cluster:  # whose other processes would wait to join
             record.weights()  # read now, while the model takes no memory
-        model = start_model(self.preflight, jobs.work, (jobs.digest, self.generation), progress, self.options)
+        model = start_model(self.preflight, jobs.work, (jobs.digest, self.params), progress, self.options)
         weights = record.weights() if record else {}
-        skipped, replayed = model.peers.from_first([written.results, 0 if is_known else len(written.last)])
+        skipped, replayed = model.group.from_first([written.results, 0 if is_known else len(written.last)])
         if replayed:
             self._check_by_replaying(model, list(islice(jobs, skipped - replayed, skipped)), jobs.work, written)
 
@@ -102,29 +102,29 @@ class Prediction:
 
     def _check_by_replaying(self, model: "Model", jobs: list[Job], work: Work, written: Written) -> None:
         """For a file that has no record of its run, such as a copy."""
-        if not can_replay(self.generation):
+        if not can_replay(self.params):
             log.warning("%s has no record of its run, so its weights and options are not checked", self.output.path)
             return
-        rules = model.prompt_rules(self.generation)
-        drafts = (model.draft(job.tokens, job.sample, rules) for job in jobs)
-        completions = [draft.completion() for draft in model.decode(drafts, work) if draft.finish_reason]
-        if not model.peers.from_first(agree(written.last, completions, self.generation)):
+        processor = model.input_processor(self.params)
+        sequences = (model.new_sequence(job.tokens, job.sample, processor) for job in jobs)
+        completions = [sequence.completion() for sequence in model.decode(sequences, work) if sequence.finish_reason]
+        if not model.group.from_first(agree(written.last, completions, self.params)):
             raise InputError(
                 f"cannot resume: these weights and options do not give the last results in {self.output.path}. Use "
                 "the same as before, or another --output."
             )
 
     def _run_typed(self) -> None:
-        rules = self.preflight.prompt_rules(self.generation)
-        rules.vocabulary.require_tokenizer("typing prompts")
+        processor = self.preflight.input_processor(self.params)
+        processor.vocabulary.require_tokenizer("typing prompts")
         model = start_model(self.preflight, progress=progress, options=self.options)
         log.info("Type a prompt. Ctrl-C stops an answer, and Ctrl-D ends.")
         with self.output.opened(Written()) as file:
             for text in _typed_lines():
                 try:
-                    self._complete(model, JobList(iter([RawPrompt("prompt", text, {})]), rules), file)
+                    self._complete(model, JobList(iter([RawPrompt("prompt", text, {})]), processor), file)
                 except InputError as error:
-                    report_error(str(error))
+                    report_error(error.message(as_flag))
                 except KeyboardInterrupt:
                     print(file=sys.stderr)
 
@@ -136,34 +136,34 @@ class Prediction:
         skipped: int = 0,
         on_first: Callable[[str], None] | None = None,
     ) -> None:
-        rules, count = model.prompt_rules(self.generation), len(jobs) - skipped
+        processor, count = model.input_processor(self.params), len(jobs) - skipped
         printer: Printer = (
-            JsonPrinter(file, self.generation, on_first)
+            JsonPrinter(file, self.params, on_first)
             if self.as_json
-            else TextPrinter(file, rules, headed=len(jobs) > 1)
+            else TextPrinter(file, processor, headed=len(jobs) > 1)
         )
         started_jobs: deque[Job] = deque()
 
-        def drafts() -> Iterator[Draft]:
+        def sequences() -> Iterator[Sequence]:
             for job in islice(jobs, skipped, None):
                 started_jobs.append(job)
-                yield model.draft(job.tokens, job.sample, rules)
+                yield model.new_sequence(job.tokens, job.sample, processor)
 
         log.info("generating: %s", _counted(count, "completion"))
         done = read = made = 0
-        started, compiling = model.programs.clock(), model.programs.compile_seconds
+        started, compiling = model.executor.clock(), model.executor.compile_seconds
         # Text that streams to a terminal is its own progress, and a bar would overwrite it.
         streams = file.isatty() and not self.as_json
         with contextlib.nullcontext(None) if streams else progress("generating", bar=not file.isatty()) as report:
-            for draft in model.decode(drafts(), replace(jobs.work, sequences=count)):
-                printer.show(started_jobs[0], draft)
-                if draft.finish_reason:
+            for sequence in model.decode(sequences(), replace(jobs.work, sequences=count)):
+                printer.show(started_jobs[0], sequence)
+                if sequence.finish_reason:
                     started_jobs.popleft()
-                    done, read, made = done + 1, read + draft.prompt_length, made + draft.new_tokens
+                    done, read, made = done + 1, read + sequence.prompt_length, made + sequence.new_tokens
                 if report:
-                    report((done + (0 if draft.finish_reason else draft.cached / draft.longest)) / count)
-        compiling = model.programs.compile_seconds - compiling
-        seconds = max(model.programs.clock() - started, 1e-6)
+                    report((done + (0 if sequence.finish_reason else sequence.cached / sequence.longest)) / count)
+        compiling = model.executor.compile_seconds - compiling
+        seconds = max(model.executor.clock() - started, 1e-6)
         log.info(
             "done: %s and %s in %.1f s%s, %.1f %stokens/s",
             _counted(read, "prompt token"),

@@ -13,11 +13,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
-from launcher.checks.prompts import MOST_PROMPT_CHARACTERS, PromptRules
 from launcher.cli.console import log
 from launcher.cli.json_lines import MOST_LEVELS, parse_line
 from launcher.errors import InputError, brief
 from launcher.mesh.shapes import Work
+from launcher.tokenizer.input_processor import MOST_PROMPT_CHARACTERS, InputProcessor
 
 _PROMPTS_BETWEEN_REPORTS = 50_000
 _MOST_LINE_CHARACTERS = 8 * MOST_PROMPT_CHARACTERS
@@ -43,23 +43,25 @@ class Job:
 class JobList:
     """Checked prompts, kept in a temporary file: any number takes the same memory, and a pipe is read once."""
 
-    def __init__(self, prompts: Iterator[RawPrompt], rules: PromptRules, reserved_keys: Sequence[str] = ()) -> None:
+    def __init__(
+        self, prompts: Iterator[RawPrompt], processor: InputProcessor, reserved_keys: Sequence[str] = ()
+    ) -> None:
         self._file = tempfile.SpooledTemporaryFile(1 << 20)  # noqa: SIM115 - it lives as long as the list
-        self._samples, self._prompts, longest = rules.generation.samples, 0, 0
+        self._samples, self._prompts, longest = processor.params.samples, 0, 0
         digest = hashlib.sha256()
         for raw in prompts:
             try:
-                tokens = rules.encode(raw.prompt)
+                tokens = processor.encode(raw.prompt)
                 for key in raw.extras.keys() & reserved_keys:
                     raise InputError(f"the key {key!r} would clash with the result's own. Rename it.")
             except InputError as error:
-                raise InputError(f"{raw.origin}: {error}") from None
+                raise InputError(f"{raw.origin}: ", *error.parts) from None
             digest.update(str(tokens).encode())
             pickle.dump((tokens, raw.extras), self._file)
             self._prompts, longest = self._prompts + 1, max(longest, len(tokens))
             if self._prompts % _PROMPTS_BETWEEN_REPORTS == 0:
                 log.info("checked %s prompts", f"{self._prompts:,}")
-        self.work = Work(len(self), rules.longest(longest), rules.generation.logprobs)
+        self.work = Work(len(self), processor.longest(longest), processor.params.logprobs)
         self.digest = digest.hexdigest()
 
     def __len__(self) -> int:

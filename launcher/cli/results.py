@@ -5,40 +5,41 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import Any, Protocol, TextIO
 
-from launcher.checks.prompts import PromptRules
 from launcher.cli.console import printable
 from launcher.cli.json_lines import json_line
 from launcher.cli.prompt_files import Job
-from launcher.engine.completion import Completion, Draft
-from launcher.options import Generation
+from launcher.engine.outputs import Completion
+from launcher.engine.sequence import Sequence
+from launcher.sampling_params import SamplingParams
+from launcher.tokenizer.input_processor import InputProcessor
 
 _DIM, _PLAIN = "\x1b[2m", "\x1b[0m"
 
 
 class Printer(Protocol):
-    def show(self, job: Job, draft: Draft) -> None:
+    def show(self, job: Job, sequence: Sequence) -> None:
         """Called after each step for the oldest draft, until it is finished."""
 
 
-def result_keys(generation: Generation) -> list[str]:
-    keys = [field.name for field in fields(Completion) if generation.logprobs or not field.name.endswith("logprobs")]
-    return ["sample", *keys] if generation.samples > 1 else keys
+def result_keys(params: SamplingParams) -> list[str]:
+    keys = [field.name for field in fields(Completion) if params.logprobs or not field.name.endswith("logprobs")]
+    return ["sample", *keys] if params.samples > 1 else keys
 
 
-def known_part(job: Job, generation: Generation) -> dict[str, Any]:
+def known_part(job: Job, params: SamplingParams) -> dict[str, Any]:
     """The start of a result, which the job alone decides."""
-    return {**job.extras, **({"sample": job.sample} if generation.samples > 1 else {}), "prompt_tokens": job.tokens}
+    return {**job.extras, **({"sample": job.sample} if params.samples > 1 else {}), "prompt_tokens": job.tokens}
 
 
 class JsonPrinter:
-    def __init__(self, file: TextIO, generation: Generation, on_first: Callable[[str], None] | None = None) -> None:
-        self._file, self._generation, self._keys = file, generation, result_keys(generation)
+    def __init__(self, file: TextIO, params: SamplingParams, on_first: Callable[[str], None] | None = None) -> None:
+        self._file, self._params, self._keys = file, params, result_keys(params)
         self._on_first = on_first
 
-    def show(self, job: Job, draft: Draft) -> None:
-        if draft.finish_reason:
-            made = {key: value for key, value in vars(draft.completion()).items() if key in self._keys}
-            line = json_line(known_part(job, self._generation) | made)
+    def show(self, job: Job, sequence: Sequence) -> None:
+        if sequence.finish_reason:
+            made = {key: value for key, value in vars(sequence.completion()).items() if key in self._keys}
+            line = json_line(known_part(job, self._params) | made)
             if self._on_first:
                 self._on_first(line)
                 self._on_first = None
@@ -49,19 +50,19 @@ class JsonPrinter:
 class TextPrinter:
     """Streams each continuation. Without a tokenizer it prints token ids."""
 
-    def __init__(self, file: TextIO, rules: PromptRules, *, headed: bool) -> None:
-        self._file, self._tokenizer, self._samples = file, rules.vocabulary.tokenizer, rules.generation.samples
+    def __init__(self, file: TextIO, processor: InputProcessor, *, headed: bool) -> None:
+        self._file, self._tokenizer, self._samples = file, processor.vocabulary.tokenizer, processor.params.samples
         self._headed, self._on_terminal = headed, file.isatty()
         self._echo = self._on_terminal and sys.stderr.isatty()
         self._current: Job | None = None
 
-    def show(self, job: Job, draft: Draft) -> None:
+    def show(self, job: Job, sequence: Sequence) -> None:
         if job is not self._current:
             self._current = job
             self._begin(job)
-        text = draft.release_text()
-        if draft.finish_reason:
-            text += "\n" if self._tokenizer else " ".join(map(str, draft.completion().tokens)) + "\n"
+        text = sequence.release_text()
+        if sequence.finish_reason:
+            text += "\n" if self._tokenizer else " ".join(map(str, sequence.completion().tokens)) + "\n"
         self._file.write(printable(text) if self._on_terminal else text)
         self._file.flush()
 

@@ -13,9 +13,9 @@ import numpy as np
 from launcher.cli.json_lines import json_line
 from launcher.cli.prompt_files import Job
 from launcher.cli.results import known_part, result_keys
-from launcher.engine.completion import Completion
+from launcher.engine.outputs import Completion
 from launcher.errors import InputError
-from launcher.options import Generation
+from launcher.sampling_params import SamplingParams
 
 _REPLAYED = 5
 _LOGPROB_TOLERANCE = 0.01  # other devices round otherwise, by far less
@@ -30,7 +30,7 @@ class Written:
     last: Sequence[dict[str, Any]] = ()  # a few, in order
 
 
-def find_written(path: Path, jobs: Iterable[Job], generation: Generation) -> Written:
+def find_written(path: Path, jobs: Iterable[Job], params: SamplingParams) -> Written:
     """An editor may have added a byte-order mark, blank lines or other line ends."""
     count, whole_bytes, expected, has_ended = 0, 0, iter(jobs), False
     first, last = None, deque[dict[str, Any]](maxlen=_REPLAYED)
@@ -40,7 +40,7 @@ def find_written(path: Path, jobs: Iterable[Job], generation: Generation) -> Wri
                 continue
             job = None if has_ended else next(expected, None)
             result = _parsed(line)
-            if job is None or not _belongs(line, result, job, generation):
+            if job is None or not _belongs(line, result, job, params):
                 raise InputError(
                     f"cannot resume: line {number - has_ended} of {path} is not the result of these prompts and "
                     "options. Use the same ones as before, or another --output."
@@ -52,16 +52,16 @@ def find_written(path: Path, jobs: Iterable[Job], generation: Generation) -> Wri
         return Written(count, whole_bytes, file.tell(), first, last)
 
 
-def can_replay(generation: Generation) -> bool:
+def can_replay(params: SamplingParams) -> bool:
     """Whether making a result again shows that the weights and options are the same."""
-    return _is_repeatable(generation) or generation.logprobs
+    return _is_repeatable(params) or params.logprobs
 
 
-def agree(written: Sequence[dict[str, Any]], replayed: Sequence[Completion], generation: Generation) -> bool:
+def agree(written: Sequence[dict[str, Any]], replayed: Sequence[Completion], params: SamplingParams) -> bool:
     """Most must, not all: on other devices, a near tie can go the other way."""
 
     def is_same(result: dict[str, Any], completion: Completion) -> bool:
-        if _is_repeatable(generation) and result["tokens"] != completion.tokens:
+        if _is_repeatable(params) and result["tokens"] != completion.tokens:
             return False
         scores = result.get("prompt_logprobs") or [], completion.prompt_logprobs or []
         return len(scores[0]) == len(scores[1]) and np.allclose(*scores, rtol=0, atol=_LOGPROB_TOLERANCE)
@@ -69,8 +69,8 @@ def agree(written: Sequence[dict[str, Any]], replayed: Sequence[Completion], gen
     return 2 * sum(map(is_same, written, replayed)) > len(written)
 
 
-def _is_repeatable(generation: Generation) -> bool:
-    return generation.temperature == 0 or generation.seed is not None
+def _is_repeatable(params: SamplingParams) -> bool:
+    return params.temperature == 0 or params.seed is not None
 
 
 def _parsed(line: bytes) -> Any:
@@ -80,13 +80,13 @@ def _parsed(line: bytes) -> Any:
         return None
 
 
-def _belongs(line: bytes, result: Any, job: Job, generation: Generation) -> bool:
+def _belongs(line: bytes, result: Any, job: Job, params: SamplingParams) -> bool:
     """Whether the line, whole or cut off, is this job's."""
-    known = known_part(job, generation)
+    known = known_part(job, params)
     if result is None:
         # The first form of result files has every number as a float.
         starts = (json_line(known, exact=exact).removesuffix("}\n").encode() for exact in (True, False))
         return any(line.startswith(start) or start.startswith(line) for start in starts)
-    if not isinstance(result, dict) or result.keys() != {*job.extras, *result_keys(generation)}:
+    if not isinstance(result, dict) or result.keys() != {*job.extras, *result_keys(params)}:
         return False
     return json_line({key: result[key] for key in known}) == json_line(known, exact=False)

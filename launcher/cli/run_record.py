@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from launcher.checkpoints.identity import files_digest, json_digest, values_digest
-from launcher.checks.preflight import Preflight
-from launcher.checks.prompts import PromptRules
 from launcher.cli.console import log
-from launcher.drafts import drafted, start_of
 from launcher.errors import InputError, brief
+from launcher.preflight.stages import Preflight
+from launcher.tokenizer.input_processor import InputProcessor
+from launcher.util.atomic_write import atomic_write, start_of
 
 _FORMAT, _MOST_BYTES = 1, 1 << 20
 _START = b'{"launch_run": '
@@ -22,7 +22,7 @@ _CHANGE_NO_RESULT = ("no_speculation", "truncate")  # each line has the prompt's
 class RunRecord:
     results: Path
     preflight: Preflight
-    rules: PromptRules
+    processor: InputProcessor
 
     @property
     def path(self) -> Path:
@@ -64,8 +64,8 @@ class RunRecord:
             "settings": self._settings,
         }
         try:
-            with drafted(self.path, overwrite=start_of(self.path, _MOST_BYTES).startswith(_START)) as draft:
-                draft.write_text(json.dumps(record) + "\n")
+            with atomic_write(self.path, overwrite=start_of(self.path, _MOST_BYTES).startswith(_START)) as temporary:
+                temporary.write_text(json.dumps(record) + "\n")
         except (OSError, InputError):
             log.warning("cannot write %s, so --resume will know less about this run", self.path)
 
@@ -81,15 +81,15 @@ class RunRecord:
     @cached_property
     def _settings(self) -> dict[str, Any]:
         """Later releases read these keys, so none may change its name or its meaning."""
-        rules, spec, tokenizer = self.rules, self.preflight.spec, self.rules.vocabulary.tokenizer
-        options = {name: value for name, value in asdict(rules.generation).items() if name not in _CHANGE_NO_RESULT}
+        processor, spec, tokenizer = self.processor, self.preflight.spec, self.processor.vocabulary.tokenizer
+        options = {name: value for name, value in asdict(processor.params).items() if name not in _CHANGE_NO_RESULT}
         if options["max_new_tokens"] is None:
-            options["max_new_tokens"] = rules.default_new_tokens
+            options["max_new_tokens"] = processor.default_new_tokens
         settings = {
             **options,
             "precision": self.preflight.run.precision,
-            "context": rules.context,
-            "end_tokens": rules.vocabulary.end_tokens,
+            "context": processor.context,
+            "end_tokens": processor.vocabulary.end_tokens,
             "tokenizer": json_digest(tokenizer.get_vocab()) if tokenizer else None,
             # What no weight shows.
             "heads": spec.heads,

@@ -9,7 +9,8 @@ from typer import Option
 from launcher.cli import options as shared
 from launcher.cli.console import progress
 from launcher.errors import InputError
-from launcher.options import Generation, ModelOptions, RunOptions
+from launcher.options import ModelOptions, RunOptions
+from launcher.sampling_params import SamplingParams
 
 _server = partial(Option, rich_help_panel="Server")
 _PLANNED_SEQUENCES = 64
@@ -41,10 +42,10 @@ def serve(
     """Serve OpenAI's completions API, and a page to write in."""
     import asyncio
 
-    from launcher.checks.admission import check_devices
-    from launcher.checks.preflight import Preflight
     from launcher.engine.startup import start_model
     from launcher.mesh.shapes import Work
+    from launcher.preflight.admission import check_devices
+    from launcher.preflight.stages import Preflight
     from launcher.server import access, app
 
     preflight = Preflight(
@@ -59,8 +60,10 @@ def serve(
         work = Work(batch or _PLANNED_SEQUENCES, preflight.context, scoring=True)
         model = start_model(preflight, work, progress=progress)
         for temperature in (0, 1):  # so that the first client does not wait for the compiler
-            rules = model.prompt_rules(Generation(max_new_tokens=2, temperature=temperature, ignore_eos=True))
-            list(model.decode([model.draft([0], 0, rules)], work))
+            processor = model.input_processor(
+                SamplingParams(max_new_tokens=2, temperature=temperature, ignore_eos=True)
+            )
+            list(model.decode([model.new_sequence([0], 0, processor)], work))
         # Clients have no business with this machine's folders.
         name = os.path.basename(os.path.abspath(path)) if os.path.exists(path := os.path.expanduser(config)) else config
         asyncio.run(app.serve(model, name, work, listener, who, max_queue))

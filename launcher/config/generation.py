@@ -7,7 +7,7 @@ from typing import Any
 from launcher.config.fields import Config, Fields
 from launcher.config.files import MOST_CONFIG_BYTES, read_mapping
 from launcher.errors import InputError, brief
-from launcher.options import Generation, GenerationDefaults
+from launcher.sampling_params import SamplingDefaults, SamplingParams
 
 GENERATION_CONFIG = "generation_config.json"
 
@@ -84,14 +84,14 @@ class GenerationConfig:
             settings = " and ".join(f"{key} is {brief(self.values[key])}" for key in keys)
             raise self._refusal(f"{settings}, which changes the result and which launch does not compute. Remove it.")
 
-    def defaults(self) -> GenerationDefaults:
+    def defaults(self) -> SamplingDefaults:
         fields = Fields(self.values)
         try:
             options = {option: _option(fields, key) for key, option in _OPTIONS.items() if key in self.values}
             if not fields.flag("do_sample", True):
                 options["temperature"] = 0
             new_tokens = fields.integer("max_new_tokens") if "max_new_tokens" in self.values else None
-            return GenerationDefaults(options, new_tokens)
+            return SamplingDefaults(options, new_tokens)
         except InputError as error:
             raise self._refusal(str(error)) from None
 
@@ -105,7 +105,7 @@ def _option(fields: Fields, key: str) -> Any:
         number = fields.number(key)
         value = int(number) if number.is_integer() else number
     try:
-        Generation.from_keywords({option: value})
+        SamplingParams.from_keywords({option: value})
     except InputError:
         fields.refuse(key, f"a value that --{option.replace('_', '-')} takes")
     return value

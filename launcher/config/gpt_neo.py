@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from launcher.config.families import FEATURES
 from launcher.config.fields import MOST_LAYERS, Config, Fields
 from launcher.spec import Activation, ModelSpec
 
@@ -34,9 +35,12 @@ def read_gpt_neo(path: Path, fields: Fields) -> Config:
         norm_epsilon=1e-5,
         scaled_attention=False,
         tied_head=not untied,
-        bare_head=untied,
+        head_bias=untied,
+        final_norm=not untied,  # its own output layer has no norm before it
+        rotary_pairing="halves" if rotary else "adjacent",
         rezero=fields.flag("rezero", False),
         macaron=fields.flag("macaron", False),
+        **FEATURES["gpt-neo"],
     )
     datasets = dataset_ids(fields)
     uses_gpt2 = bool(datasets) and datasets[0] in GPT2_DATASETS

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from launcher.config.families import FEATURES
 from launcher.config.fields import MOST_LAYERS, Config, Fields
 from launcher.spec import Activation, Family, ModelSpec
 
@@ -55,6 +56,7 @@ def read_huggingface(path: Path, fields: Fields) -> Config:
         norm_epsilon=fields.positive("layer_norm_epsilon", 1e-5),
         scaled_attention=fields.flag("scale_attn_weights", True) if family == "gpt2" else not is_neo,
         tied_head=fields.flag("tie_word_embeddings", family != "gpt-j"),
+        **FEATURES[family],
     )
     is_narrow = (fields.values.get("dtype") or fields.values.get("torch_dtype")) in ("bfloat16", "float16")
     return Config(

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from launcher.config.families import FEATURES
 from launcher.config.fields import MOST_LAYERS, Config, Fields
 from launcher.spec import ModelSpec
 
@@ -36,6 +37,7 @@ def read_mesh_transformer_jax(path: Path, fields: Fields) -> Config:
         norm_epsilon=1e-5,
         scaled_attention=True,
         tied_head=False,
+        **FEATURES["gpt-j"],
     )
     bucket, folder = fields.text("bucket"), fields.text("model_dir")
     return Config(

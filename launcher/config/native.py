@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import get_args
 
+from launcher.config.families import FEATURES
 from launcher.config.fields import MOST_LAYERS, Config, Fields
 from launcher.errors import InputError, brief, suggest
 from launcher.spec import Activation, Family, ModelSpec
@@ -42,6 +43,7 @@ def read_native(path: Path, fields: Fields) -> Config:
         norm_epsilon=fields.positive("norm_epsilon", 1e-5),
         scaled_attention=fields.flag("scaled_attention", family != "gpt-neo"),
         tied_head=fields.flag("tied_head", family != "gpt-j"),
+        **FEATURES[family],
     )
     return Config(
         path,

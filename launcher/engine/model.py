@@ -9,17 +9,19 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any, TypeVar
 
-from launcher.checks.prompts import Prompt, PromptRules, Vocabulary
-from launcher.engine.batcher import Batcher
-from launcher.engine.completion import Completion, Draft, Score
-from launcher.engine.lifetime import RUNTIME
-from launcher.engine.peers import Peers
-from launcher.engine.programs import Programs
-from launcher.engine.speculation import Guesser
-from launcher.errors import InputError
+from launcher.engine.executor import Executor
+from launcher.engine.outputs import Completion, Score
+from launcher.engine.scheduler import Scheduler
+from launcher.engine.sequence import Sequence
+from launcher.engine.speculative import Proposer
+from launcher.errors import Given, InputError
 from launcher.mesh.planner import Plan
 from launcher.mesh.shapes import Work
-from launcher.options import Generation, GenerationDefaults
+from launcher.runtime.lifetime import RUNTIME
+from launcher.runtime.process_group import ProcessGroup
+from launcher.sampling_params import SamplingDefaults, SamplingParams
+from launcher.tokenizer.input_processor import InputProcessor, Prompt
+from launcher.tokenizer.vocabulary import Vocabulary
 
 T = TypeVar("T")
 
@@ -30,7 +32,7 @@ def _each(name: str, items: Iterable[Any], encode: Callable[[Any], T]) -> list[T
         try:
             encoded.append(encode(item))
         except InputError as error:
-            raise InputError(f"{name}[{index}]: {error}") from None
+            raise InputError(f"{name}[{index}]: ", *error.parts) from None
     return encoded
 
 
@@ -39,88 +41,92 @@ class Model:
 
     def __init__(
         self,
-        programs: Programs,
+        executor: Executor,
         plan: Plan,
         vocabulary: Vocabulary,
-        defaults: GenerationDefaults,
+        defaults: SamplingDefaults,
         weight_bytes: int,
-        peers: Peers,
+        group: ProcessGroup,
     ) -> None:
-        self.programs, self.plan, self.vocabulary, self.weight_bytes = programs, plan, vocabulary, weight_bytes
-        self.defaults, self.peers = defaults, peers
-        self.guesser = Guesser(programs, plan.sketch_bytes > 0)
-        self._idle: deque[Batcher] = deque(maxlen=1)  # the last call's, whose cache the next may continue
-        self._chance = random.Random(peers.from_first(secrets.randbits(128)))  # every process draws alike
+        self.executor, self.plan, self.vocabulary, self.weight_bytes = executor, plan, vocabulary, weight_bytes
+        self.defaults, self.group = defaults, group
+        self.proposer = Proposer(executor, plan.draft_model_bytes > 0)
+        self._idle: deque[Scheduler] = deque(maxlen=1)  # the last call's, whose cache the next may continue
+        self._chance = random.Random(group.from_first(secrets.randbits(128)))  # every process draws alike
 
     def generate(self, prompts: str | Iterable[Prompt], **options: Any) -> list[Completion]:
         """One completion for each prompt and sample, in order. Options are those of `launch predict`."""
-        rules = self.prompt_rules(self.defaults.resolve(options))
-        encoded = _each("prompts", [prompts] if isinstance(prompts, str) else prompts, rules.encode)
+        processor = self.input_processor(self.defaults.resolve(options))
+        encoded = _each("prompts", [prompts] if isinstance(prompts, str) else prompts, processor.encode)
         if not encoded:
             return []
-        samples = range(rules.generation.samples)
-        drafts = (self.draft(prompt, sample, rules) for prompt in encoded for sample in samples)
-        longest = rules.longest(max(map(len, encoded)))
-        heads = self.decode(drafts, Work(len(encoded) * len(samples), longest, rules.generation.logprobs))
-        return [draft.completion() for draft in heads if draft.finish_reason]
+        samples = range(processor.params.samples)
+        sequences = (self.new_sequence(prompt, sample, processor) for prompt in encoded for sample in samples)
+        longest = processor.longest(max(map(len, encoded)))
+        heads = self.decode(sequences, Work(len(encoded) * len(samples), longest, processor.params.logprobs))
+        return [sequence.completion() for sequence in heads if sequence.finish_reason]
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
         """Pieces of one completion's text, as they become final."""
-        rules = self.prompt_rules(self.defaults.resolve({"samples": 1} | options))
+        processor = self.input_processor(self.defaults.resolve({"samples": 1} | options))
         self.vocabulary.require_tokenizer("streaming text")
-        if rules.generation.samples > 1:
-            raise InputError(f"samples is {rules.generation.samples}, but a stream is one completion. Use generate.")
-        draft = self.draft(rules.encode(prompt), 0, rules)
-        heads = self.decode([draft], Work(1, draft.longest, rules.generation.logprobs))
+        if processor.params.samples > 1:
+            raise InputError(
+                Given("samples", processor.params.samples), ", but a stream is one completion. Use generate."
+            )
+        sequence = self.new_sequence(processor.encode(prompt), 0, processor)
+        heads = self.decode([sequence], Work(1, sequence.longest, processor.params.logprobs))
         return filter(None, (head.release_text() for head in heads))
 
     def score(self, pairs: Iterable[tuple[Prompt, Prompt]], *, truncate: bool = False) -> list[Score]:
         """One score for each context and continuation, in order."""
-        rules = self.prompt_rules(Generation(max_new_tokens=0, logprobs=True, truncate=truncate))
-        encoded = _each("pairs", pairs, rules.encode_pair)
-        drafts = (self.draft(tokens, 0, rules, scored_from=context_length) for tokens, context_length in encoded)
+        processor = self.input_processor(SamplingParams(max_new_tokens=0, logprobs=True, truncate=truncate))
+        encoded = _each("pairs", pairs, processor.encode_pair)
+        sequences = (
+            self.new_sequence(tokens, 0, processor, scored_from=context_length) for tokens, context_length in encoded
+        )
         work = Work(len(encoded), max((len(tokens) for tokens, _ in encoded), default=1), scoring=True)
-        scored = (draft.prompt_scores for draft in self.decode(drafts, work) if draft.finish_reason)
+        scored = (sequence.prompt_scores for sequence in self.decode(sequences, work) if sequence.finish_reason)
         return [
             Score(math.fsum(each.logprob for each in own), all(each.token == each.likeliest[0] for each in own))
             for own in scored
         ]
 
-    def prompt_rules(self, generation: Generation) -> PromptRules:
-        return PromptRules(self.vocabulary, self.plan.demand.context, generation, self.defaults.new_tokens)
+    def input_processor(self, params: SamplingParams) -> InputProcessor:
+        return InputProcessor(self.vocabulary, self.plan.demand.context, params, self.defaults.new_tokens)
 
-    def draft(
-        self, prompt: list[int], sample: int, rules: PromptRules, scored_from: int = 1, alternatives: int = 0
-    ) -> Draft:
-        return Draft(prompt, sample, rules, self._chance.getrandbits(128), scored_from, alternatives)
+    def new_sequence(
+        self, prompt: list[int], sample: int, processor: InputProcessor, scored_from: int = 1, alternatives: int = 0
+    ) -> Sequence:
+        return Sequence(prompt, sample, processor, self._chance.getrandbits(128), scored_from, alternatives)
 
-    def batcher(self, work: Work) -> Batcher:
+    def scheduler(self, work: Work) -> Scheduler:
         shape = self.plan.shape_for(work)
         with contextlib.suppress(IndexError):
             if (idle := self._idle.pop()).shape == shape:
                 return idle
             del idle  # before its successor takes memory
         with RUNTIME.in_use():
-            return Batcher(self.programs, shape, self.guesser)
+            return Scheduler(self.executor, shape, self.proposer)
 
-    def decode(self, drafts: Iterable[Draft], work: Work) -> Iterator[Draft]:
+    def decode(self, sequences: Iterable[Sequence], work: Work) -> Iterator[Sequence]:
         """Runs the drafts that `work` describes, taking each only when a slot is free.
 
         After each step it yields the drafts that are finished and have no unfinished one before them, and then
         the oldest unfinished one. So each is seen finished exactly once, in order.
         """
-        batcher = self.batcher(work)
-        waiting = iter(drafts)
-        started: deque[Draft] = deque()
+        scheduler = self.scheduler(work)
+        waiting = iter(sequences)
+        started: deque[Sequence] = deque()
         while True:
-            while batcher.room and (draft := next(waiting, None)):
-                batcher.admit(draft)
-                started.append(draft)
+            while scheduler.room and (sequence := next(waiting, None)):
+                scheduler.admit(sequence)
+                started.append(sequence)
             if not started:
-                self._idle.append(batcher)
+                self._idle.append(scheduler)
                 return
-            with RUNTIME.in_use(), self.peers.watched():
-                batcher.step()
+            with RUNTIME.in_use(), self.group.watched():
+                scheduler.step()
             while started and started[0].finish_reason:
                 yield started.popleft()
             yield from islice(started, 1)

@@ -11,23 +11,24 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from launcher.cache import fingerprint
 from launcher.checkpoints.identity import files_digest, values_digest
 from launcher.checkpoints.tensor import Tensor
-from launcher.checks.admission import on_free_devices, plan_run
-from launcher.checks.fit import fitting_plan
-from launcher.checks.preflight import Preflight
-from launcher.checks.prompts import Vocabulary
 from launcher.devices.device import Device, summarize
-from launcher.engine.lifetime import RUNTIME
-from launcher.engine.peers import Peers
-from launcher.engine.runtime import choose_kernels, start_devices
 from launcher.errors import InputError, brief
 from launcher.mesh.axes import DATA, MODEL
-from launcher.mesh.memory import format_bytes
+from launcher.mesh.fit import fitting_plan
 from launcher.mesh.planner import Plan
 from launcher.mesh.shapes import Work
-from launcher.options import GenerationDefaults
+from launcher.preflight.admission import on_free_devices, plan_run
+from launcher.preflight.stages import Preflight
+from launcher.runtime.devices import start_devices
+from launcher.runtime.kernels import choose_kernels
+from launcher.runtime.lifetime import RUNTIME
+from launcher.runtime.process_group import ProcessGroup
+from launcher.sampling_params import SamplingDefaults
+from launcher.tokenizer.vocabulary import Vocabulary
+from launcher.util.cache import fingerprint
+from launcher.util.sizes import format_bytes
 
 if TYPE_CHECKING:
     from launcher.engine.model import Model
@@ -52,16 +53,16 @@ def start_model(
 
     `options` are the user's for generating, so that the run can say which of the model's own it takes.
     """
-    peers = Peers.of(preflight.run)
-    if peers.cluster:
-        plan, devices = _plan_together(preflight, peers, work, identity)
+    group = ProcessGroup.of(preflight.run)
+    if group.cluster:
+        plan, devices = _plan_together(preflight, group, work, identity)
         _announce(preflight, plan, options or {})
     else:
         plan = plan_run(preflight, work)
         _announce(preflight, plan, options or {})
-        devices = start_devices(plan.devices, plan.largest_need(work or Work(10**6, preflight.context, True)), peers)
-    vocabulary, defaults = preflight.vocabulary, preflight.generation_defaults
-    return load_model(plan, devices, preflight.tensors, vocabulary, defaults, peers, progress)
+        devices = start_devices(plan.devices, plan.largest_need(work or Work(10**6, preflight.context, True)), group)
+    vocabulary, defaults = preflight.vocabulary, preflight.sampling_defaults
+    return load_model(plan, devices, preflight.tensors, vocabulary, defaults, group, progress)
 
 
 def load_model(
@@ -69,17 +70,17 @@ def load_model(
     devices: list[Any],
     tensors: Mapping[str, Tensor],
     vocabulary: Vocabulary,
-    defaults: GenerationDefaults,
-    peers: Peers,
+    defaults: SamplingDefaults,
+    group: ProcessGroup,
     progress: Progress = _silently,
 ) -> "Model":
     """`devices` are JAX's own objects for the plan's."""
     from jax.sharding import Mesh
 
-    from launcher.engine.loading import WeightLoader
+    from launcher.engine.executor import Executor
     from launcher.engine.model import Model
-    from launcher.engine.placement import Placement
-    from launcher.engine.programs import Programs
+    from launcher.loader.placement import Placement
+    from launcher.loader.weights import WeightLoader
     from launcher.model.transformer import Transformer
 
     spec, precision, started = plan.demand.footprint.spec, plan.demand.footprint.precision, time.perf_counter()
@@ -87,14 +88,14 @@ def load_model(
     with RUNTIME.in_use(), progress("loading") as report:
         kernels = choose_kernels(mesh.local_devices[0], precision, spec.width)
         RUNTIME.close_before_exit()
-        loader = WeightLoader(spec, tensors, precision, Placement(mesh), kernels, peers)
-        programs = Programs(Transformer(spec, kernels), loader.load(report), mesh, vocabulary.real_size)
+        loader = WeightLoader(spec, tensors, precision, Placement(mesh), kernels, group)
+        executor = Executor(Transformer(spec, kernels), loader.load(report), mesh, vocabulary.real_size)
     stored = ", ".join(f"{format_bytes(count)} as {name}" for name, count in loader.bytes_by_type.most_common())
     change = "unchanged" if precision == "auto" else "rounded"
     arithmetic = "" if plan.demand.footprint.is_integer else f"; {kernels.cache_type} arithmetic"
     log.info("precision: %s (weights %s, %s%s)", precision, change, stored, arithmetic)
     log.info("loaded in %.1f s", time.perf_counter() - started)
-    return Model(programs, plan, vocabulary, defaults, loader.bytes_by_type.total(), peers)
+    return Model(executor, plan, vocabulary, defaults, loader.bytes_by_type.total(), group)
 
 
 def _announce(preflight: Preflight, plan: Plan, options: Mapping[str, Any]) -> None:
@@ -103,7 +104,7 @@ def _announce(preflight: Preflight, plan: Plan, options: Mapping[str, Any]) -> N
         "model: %s, %d layers of width %d, from %s", spec.family, spec.layers, spec.width, preflight.source.checkpoint
     )
     own = preflight.generation_config
-    taken = preflight.generation_defaults.taken(options)
+    taken = preflight.sampling_defaults.taken(options)
     if own.end_tokens and not own.is_derived:
         taken["end tokens"] = list(preflight.vocabulary.end_tokens)
     if taken:
@@ -112,11 +113,13 @@ def _announce(preflight: Preflight, plan: Plan, options: Mapping[str, Any]) -> N
     log.info("mesh: %s", plan.mesh)
 
 
-def _plan_together(preflight: Preflight, peers: Peers, work: Work | None, identity: object) -> tuple[Plan, list[Any]]:
+def _plan_together(
+    preflight: Preflight, group: ProcessGroup, work: Work | None, identity: object
+) -> tuple[Plan, list[Any]]:
     """Each process tells the others its devices, and all reach the same plan."""
     demand = preflight.demand(work or preflight.full_batch, fetch=True)
     found = on_free_devices(preflight, lambda _, devices: devices)
-    started = start_devices(found, None, peers)
+    started = start_devices(found, None, group)
 
     import jax
 
@@ -124,9 +127,9 @@ def _plan_together(preflight: Preflight, peers: Peers, work: Work | None, identi
     own = found if len(found) == len(started) else [by_index[each.local_hardware_id] for each in started]
     run = preflight.run.precision, demand.mesh, demand.batch, demand.context
     vocabulary = preflight.vocabulary
-    model = preflight.spec, vocabulary.real_size, vocabulary.end_tokens, preflight.generation_defaults
+    model = preflight.spec, vocabulary.real_size, vocabulary.end_tokens, preflight.sampling_defaults
     job = fingerprint(model, run, demand.work, identity, found[0].backend)
-    told = peers.gather({
+    told = group.gather({
         "host": socket.gethostname(),
         "devices": [asdict(replace(device, index=each.id)) for device, each in zip(own, started, strict=True)],
         "job": job,
@@ -136,7 +139,7 @@ def _plan_together(preflight: Preflight, peers: Peers, work: Work | None, identi
             f"process {odd[0]} has another model, other options or other prompts than process 0. Give all the same, "
             "or add --processes 1 to run each alone."
         )
-    _require_same_weights(preflight, peers)
+    _require_same_weights(preflight, group)
     hosts = list(dict.fromkeys(each["host"] for each in told))
     devices = [Device(**device | {"host": hosts.index(each["host"])}) for each in told for device in each["devices"]]
     plan = fitting_plan(demand, devices, every_device=True).plan
@@ -144,12 +147,12 @@ def _plan_together(preflight: Preflight, peers: Peers, work: Work | None, identi
     return plan, [by_id[device.index] for device in plan.devices]
 
 
-def _require_same_weights(preflight: Preflight, peers: Peers) -> None:
+def _require_same_weights(preflight: Preflight, group: ProcessGroup) -> None:
     """Each process loads only its own slices, so with other weights they would run a mix."""
-    if len(set(peers.gather(files_digest(preflight.source.checkpoint)))) == 1:
+    if len(set(group.gather(files_digest(preflight.source.checkpoint)))) == 1:
         return
     log.info("comparing the processes' copies of the weights")
-    digests = peers.gather(values_digest(preflight.spec, preflight.tensors))
+    digests = group.gather(values_digest(preflight.spec, preflight.tensors))
     if odd := [number for number, digest in enumerate(digests) if digest != digests[0]]:
         raise InputError(
             f"process {odd[0]} has other weights than process 0. Give all the same checkpoint, or add --processes 1 to "

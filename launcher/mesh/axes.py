@@ -39,7 +39,7 @@ class MeshShape:
         return cls(**sizes)
 
 
-def share_size(spec: ModelSpec, axis: Axis, shards: int) -> int:
+def shard_size(spec: ModelSpec, axis: Axis, shards: int) -> int:
     """The length of an axis on each of `shards` devices. Heads stay whole, and zeros pad the last shares."""
     size = spec.axis_size(axis)
     if MESH_AXIS[axis] is None:
@@ -48,10 +48,10 @@ def share_size(spec: ModelSpec, axis: Axis, shards: int) -> int:
     return -(-size // (unit * shards)) * unit
 
 
-def share_heads(spec: ModelSpec, shards: int) -> int:
-    return share_size(spec, "heads", shards) // spec.head_dim
+def heads_per_shard(spec: ModelSpec, shards: int) -> int:
+    return shard_size(spec, "heads", shards) // spec.head_dim
 
 
-def share_slice(spec: ModelSpec, axis: Axis, shards: int, shard: int) -> slice:
-    size = share_size(spec, axis, shards)
+def shard_slice(spec: ModelSpec, axis: Axis, shards: int, shard: int) -> slice:
+    size = shard_size(spec, axis, shards)
     return slice(None) if MESH_AXIS[axis] is None else slice(shard * size, (shard + 1) * size)

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from launcher.devices.device import Device, Platform
-from launcher.mesh.axes import share_heads, share_size
-from launcher.mesh.shapes import CACHE_BLOCK, WorkShape, round_up
+from launcher.mesh.axes import heads_per_shard, shard_size
+from launcher.mesh.shapes import CACHE_BLOCK, WorkShape
 from launcher.spec import Axis, ModelSpec
 from launcher.storage import INT8, asked_storage
+from launcher.util.sizes import round_up
 
 FLOAT32 = 4
 # Python, JAX, the tokenizer and compiled code on the host, as measured; a guess for an accelerator's own context.
@@ -55,7 +56,7 @@ class Footprint:
     def weights(self, shards: int) -> int:
         if shards not in self._weights:
             self._weights[shards] = sum(
-                int(count * item_bytes * math.prod(share_size(self.spec, axis, shards) for axis in axes))
+                int(count * item_bytes * math.prod(shard_size(self.spec, axis, shards) for axis in axes))
                 for (axes, item_bytes), count in self._groups.items()
             )
         return self._weights[shards]
@@ -68,14 +69,14 @@ class Footprint:
         return FLOAT32 if platform == "cpu" or self.precision == "auto" else 2
 
     def _cache(self, shape: WorkShape, shards: int, platform: Platform) -> int:
-        heads, head_dim = share_heads(self.spec, shards), self.spec.head_dim
+        heads, head_dim = heads_per_shard(self.spec, shards), self.spec.head_dim
         positions = sum(count * shape.cache_length(window) for window, count in self.windows.items())
         value_dim = round_up(head_dim, CACHE_BLOCK) if platform == "cpu" else head_dim
         return self.cache_item_bytes(platform) * shape.slots * heads * positions * (head_dim + value_dim)
 
     def memory(self, shape: WorkShape, shards: int, platform: Platform, scoring: bool, runtime: int) -> Memory:
-        spec, features = self.spec, share_size(self.spec, "heads", shards)
-        row = 4 * spec.width + 4 * features + share_size(spec, "mlp", shards)
+        spec, features = self.spec, shard_size(self.spec, "heads", shards)
+        row = 4 * spec.width + 4 * features + shard_size(spec, "mlp", shards)
         logit_rows = 2 * shape.slots + (shape.prefill_rows if scoring else 0)
         activations = FLOAT32 * (shape.prefill_rows * row + logit_rows * spec.vocab_size)
         return Memory(
@@ -88,10 +89,10 @@ class Footprint:
     def _scratch(self, shape: WorkShape, shards: int, scoring: bool) -> int:
         """The most that plain JAX holds beyond the CPU kernels: a layer's scores, or one product's parts."""
         spec = self.spec
-        scores = 2 * FLOAT32 * shape.prefill_rows * share_heads(spec, shards) * shape.capacity
-        logit_rows, vocab = shape.prefill_rows if scoring else shape.slots, share_size(spec, "vocab", shards)
+        scores = 2 * FLOAT32 * shape.prefill_rows * heads_per_shard(spec, shards) * shape.capacity
+        logit_rows, vocab = shape.prefill_rows if scoring else shape.slots, shard_size(spec, "vocab", shards)
         if self.is_integer:  # a matrix is widened to 16 bits; for few rows, its groups' sums take less
-            widest = max(share_size(spec, "mlp", shards), vocab * min(2 * logit_rows, INT8.group) // INT8.group)
+            widest = max(shard_size(spec, "mlp", shards), vocab * min(2 * logit_rows, INT8.group) // INT8.group)
             return max(scores, 2 * spec.width * widest)
         return max(scores, 3 * FLOAT32 * logit_rows * vocab if self.precision == "auto" else 0)
 
@@ -103,7 +104,3 @@ class Footprint:
 def runtime_bytes(device: Device) -> int:
     is_small_card = device.platform == "gpu" and device.memory_bytes <= _SMALL_CARD_BYTES
     return _SMALL_CARD_RUNTIME if is_small_card else RUNTIME_BYTES[device.platform]
-
-
-def format_bytes(count: float) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.{0 if count >= 1e7 else 1}f} MB"

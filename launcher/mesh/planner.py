@@ -9,15 +9,18 @@ from launcher.devices.catalogue import Speed, speed_of
 from launcher.devices.device import Device, Platform
 from launcher.errors import DeviceError
 from launcher.mesh.axes import MeshShape
-from launcher.mesh.memory import Footprint, Memory, format_bytes, runtime_bytes
+from launcher.mesh.memory import Footprint, Memory, runtime_bytes
 from launcher.mesh.shapes import Work, WorkShape
 from launcher.mesh.timing import StepTime, step_time
+from launcher.util.sizes import format_bytes
 
 # Sequences at once on each copy of the model. Past these, a step is bound by arithmetic.
 _DEFAULT_SLOTS = {"cpu": 16, "gpu": 64, "tpu": 64}
 _USABLE_MEMORY = 0.95  # the rest is for what the estimate misses
 _WORTH_MORE_DEVICES = 1.05  # the estimate cannot tell smaller gains
-_WORTH_A_SKETCH = 100_000_000  # bytes of weights. Fewer stay in the processor's caches, or take less than a dispatch.
+_WORTH_A_DRAFT_MODEL = (
+    100_000_000  # bytes of weights. Fewer stay in the processor's caches, or take less than a dispatch.
+)
 
 _Group = tuple[int, list[Device]]  # the devices of one copy of the model, after the least free memory among them
 
@@ -51,10 +54,10 @@ class Plan:
         return self.demand.footprint.memory(shape, self.mesh.model, self.platform, scoring, self.runtime_bytes)
 
     @cached_property
-    def sketch_bytes(self) -> int:
+    def draft_model_bytes(self) -> int:
         """For speculation's copy of the model, which gets them only if they are at most half of what is left."""
         footprint, work, shards = self.demand.footprint, self.demand.work, self.mesh.model
-        if self.platform != "cpu" or footprint.is_integer or footprint.weights(shards) < _WORTH_A_SKETCH:
+        if self.platform != "cpu" or footprint.is_integer or footprint.weights(shards) < _WORTH_A_DRAFT_MODEL:
             return 0
         wanted = footprint.as_int8.weights(shards)
         left = self.budget - self.memory(self._shape_within(work, self.budget), work.scoring).total
@@ -62,7 +65,7 @@ class Plan:
 
     def fitted_shape(self, work: Work) -> WorkShape:
         """The step of the ladder for this work, with fewer slots if memory is short. Even one may not fit."""
-        return self._shape_within(work, self.budget - self.sketch_bytes)
+        return self._shape_within(work, self.budget - self.draft_model_bytes)
 
     def _shape_within(self, work: Work, budget: int) -> WorkShape:
         demand, copies = self.demand, self.mesh.data

@@ -2,13 +2,11 @@
 
 from dataclasses import dataclass
 
+from launcher.util.sizes import round_up
+
 CACHE_BLOCK = 64  # the CPU kernels read the cache in blocks of this many positions, or features of a value
 _SMALLEST_CAPACITY = 128
 _PREFILL_ROWS = 256
-
-
-def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
 
 
 @dataclass(frozen=True)

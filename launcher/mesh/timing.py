@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from launcher.devices.catalogue import Speed
 from launcher.devices.device import Platform
-from launcher.mesh.axes import share_size
+from launcher.mesh.axes import shard_size
 from launcher.mesh.memory import FLOAT32, Footprint
 
 _LAUNCH_SECONDS = 2e-5  # for each device that a step is sent to
@@ -37,7 +37,7 @@ def step_time(
 ) -> StepTime:
     """For `rows` sequences on each copy of the model, halfway to their longest."""
     spec = footprint.spec
-    features, hidden, vocab = (share_size(spec, axis, shards) for axis in ("heads", "mlp", "vocab"))
+    features, hidden, vocab = (shard_size(spec, axis, shards) for axis in ("heads", "mlp", "vocab"))
     in_view = sum(
         count * min(longest // 2, longest if size is None else size) for size, count in footprint.windows.items()
     )

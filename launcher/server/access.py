@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from aiohttp import web
 
 from launcher.errors import InputError, brief
-from launcher.server.refusal import Refusal
+from launcher.server.errors import APIError
 
 _BACKLOG = 1024  # a burst should be refused by us, with a reason, and not by the system
 
@@ -23,13 +23,15 @@ class Access:
         host, origin = request.headers.get("Host", "localhost"), request.headers.get("Origin")
         # A page can point its own name at 127.0.0.1, and can send a POST to any address.
         if self.is_loopback and not _names_loopback(host):
-            raise Refusal(403, f"the Host header is {brief(host)}. Call this server localhost or 127.0.0.1.")
+            raise APIError(403, f"the Host header is {brief(host)}. Call this server localhost or 127.0.0.1.")
         if origin is not None and origin.partition("://")[2] != host:
-            raise Refusal(403, f"the request comes from a page of {brief(origin)}. Only this server's own may call it.")
+            raise APIError(
+                403, f"the request comes from a page of {brief(origin)}. Only this server's own may call it."
+            )
         if needs_key and self.api_key:
             scheme, _, key = request.headers.get("Authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not hmac.compare_digest(ascii(key.strip()), ascii(self.api_key)):
-                raise Refusal(
+                raise APIError(
                     401, "the API key is missing or wrong. Send it as a bearer token.", code="invalid_api_key"
                 )
 

@@ -14,8 +14,8 @@ from launcher.errors import brief
 from launcher.mesh.shapes import Work
 from launcher.server.access import Access
 from launcher.server.connections import Connections
+from launcher.server.errors import APIError, failure
 from launcher.server.metrics import Metrics
-from launcher.server.refusal import Refusal, failure
 from launcher.server.routes import MOST_BODY_BYTES, OPEN_PATHS, Routes
 from launcher.server.worker import Worker
 
@@ -35,8 +35,10 @@ def application(routes: Routes, access: Access, metrics: Metrics) -> web.Applica
             access.check(request, needs_key=request.path not in OPEN_PATHS)
             response = await handler(request)
         except Exception as error:
-            refusal = _as_refusal(error, request)
-            response = web.json_response(refusal.body(), status=refusal.status, headers=_HEADERS.get(refusal.status))
+            api_error = _as_api_error(error, request)
+            response = web.json_response(
+                api_error.body(), status=api_error.status, headers=_HEADERS.get(api_error.status)
+            )
         resource = request.match_info.route.resource
         metrics.requests.labels(resource.canonical if resource else "other", response.status).inc()
         return response
@@ -46,11 +48,11 @@ def application(routes: Routes, access: Access, metrics: Metrics) -> web.Applica
     return app
 
 
-def _as_refusal(error: Exception, request: web.Request) -> Refusal:
-    if isinstance(error, Refusal):
+def _as_api_error(error: Exception, request: web.Request) -> APIError:
+    if isinstance(error, APIError):
         return error
     if isinstance(error, web.HTTPException):
-        return Refusal(error.status, f"there is no {request.method} {brief(request.path)}. Use POST /v1/completions.")
+        return APIError(error.status, f"there is no {request.method} {brief(request.path)}. Use POST /v1/completions.")
     return failure(error)
 
 

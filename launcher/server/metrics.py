@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from launcher.engine.completion import Draft
+from launcher.engine.sequence import Sequence
 
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 
@@ -19,7 +19,7 @@ class Metrics:
         )
         self._tokens = Counter("launch_tokens", "Tokens of completions that have ended.", ["kind"], registry=registry)
 
-    def count_tokens(self, draft: Draft) -> None:
-        self._tokens.labels("prompt").inc(draft.prompt_length)
-        self._tokens.labels("reused").inc(draft.reused)
-        self._tokens.labels("generated").inc(draft.new_tokens)
+    def count_tokens(self, sequence: Sequence) -> None:
+        self._tokens.labels("prompt").inc(sequence.prompt_length)
+        self._tokens.labels("reused").inc(sequence.reused)
+        self._tokens.labels("generated").inc(sequence.new_tokens)

@@ -12,12 +12,12 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from launcher.devices.device import summarize
-from launcher.engine.completion import Piece
-from launcher.server.answers import Answer, Spelling
+from launcher.engine.outputs import CompletionDelta
 from launcher.server.connections import Connections
+from launcher.server.errors import APIError, failure
 from launcher.server.metrics import Metrics
-from launcher.server.orders import Order, completion_order, mtj_order
-from launcher.server.refusal import Refusal, failure
+from launcher.server.request import CompletionRequest, parse_completion, parse_mtj_completion
+from launcher.server.response import CompletionResponse, TokenNames
 from launcher.server.worker import Worker
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class Routes:
     def __init__(self, model: "Model", name: str, worker: Worker, metrics: Metrics, connections: Connections) -> None:
         self._model, self._name, self._worker, self._metrics = model, name, worker, metrics
         self._connections = connections
-        self._spelling, self._started = Spelling(model.vocabulary.tokenizer), int(time.time())
+        self._token_names, self._started = TokenNames(model.vocabulary.tokenizer), int(time.time())
 
     def table(self) -> list[web.RouteDef]:
         return [
@@ -53,37 +53,37 @@ class Routes:
     async def _completions(self, request: web.Request) -> web.StreamResponse:
         body = await self._body(request)
         with self._connections.busy(request):
-            order = await asyncio.to_thread(completion_order, body, self._model)
-            drafts = await asyncio.to_thread(order.drafts, self._model)
-            answer = Answer(order, drafts, self._name, self._spelling)
-            with self._worker.running(drafts, order.stream) as job:
-                if order.stream:
-                    return await _stream(request, order, answer, job.pieces())
-                pieces = sorted([each async for each in job.pieces()], key=lambda each: each[0])
-                text = await asyncio.to_thread(lambda: json.dumps(answer.of(pieces, with_usage=True)))
+            parsed = await asyncio.to_thread(parse_completion, body, self._model)
+            sequences = await asyncio.to_thread(parsed.sequences, self._model)
+            reply = CompletionResponse(parsed, sequences, self._name, self._token_names)
+            with self._worker.running(sequences, parsed.stream) as job:
+                if parsed.stream:
+                    return await _stream(request, parsed, reply, job.deltas())
+                deltas = sorted([each async for each in job.deltas()], key=lambda each: each[0])
+                text = await asyncio.to_thread(lambda: json.dumps(reply.of(deltas, with_usage=True)))
                 return await _sent(request, web.json_response(text=text))
 
     async def _complete(self, request: web.Request) -> web.Response:
         body = await self._body(request)
         with self._connections.busy(request):
-            order = await asyncio.to_thread(mtj_order, body, self._model)
-            with self._worker.running(order.drafts(self._model), streams=False) as job:
-                ((_, piece),) = [each async for each in job.pieces()]
-            return web.json_response({"completion": piece.text})
+            parsed = await asyncio.to_thread(parse_mtj_completion, body, self._model)
+            with self._worker.running(parsed.sequences(self._model), streams=False) as job:
+                ((_, delta),) = [each async for each in job.deltas()]
+            return web.json_response({"completion": delta.text})
 
     async def _body(self, request: web.Request) -> bytes:
         self._worker.require_room(1)
         too_large = f"the body is over the limit of {MOST_BODY_BYTES >> 20} MiB. Split the request."
         if (request.content_length or 0) > MOST_BODY_BYTES:
-            raise Refusal(413, too_large)
+            raise APIError(413, too_large)
         try:
             return await asyncio.wait_for(request.read(), _SECONDS_FOR_A_BODY)
         except web.HTTPRequestEntityTooLarge:
-            raise Refusal(413, too_large) from None
+            raise APIError(413, too_large) from None
         except TimeoutError:
-            raise Refusal(408, f"the body took over {_SECONDS_FOR_A_BODY} s to arrive. Send it again.") from None
+            raise APIError(408, f"the body took over {_SECONDS_FOR_A_BODY} s to arrive. Send it again.") from None
         except (web.RequestPayloadError, ConnectionError):
-            raise Refusal(400, "the body is cut off, or wrongly encoded. Send it again.") from None
+            raise APIError(400, "the body is cut off, or wrongly encoded. Send it again.") from None
 
     def _description(self) -> dict[str, Any]:
         plan = self._model.plan
@@ -95,7 +95,7 @@ class Routes:
 
     async def _one_model(self, request: web.Request) -> web.Response:
         if request.match_info["name"] != self._name:
-            raise Refusal(404, f"the only model here is {self._name!r}.", "model", "model_not_found")
+            raise APIError(404, f"the only model here is {self._name!r}.", "model", "model_not_found")
         return web.json_response(self._description())
 
     async def _health(self, _request: web.Request) -> web.Response:
@@ -121,7 +121,10 @@ async def _sent(request: web.Request, response: web.Response) -> web.Response:
 
 
 async def _stream(
-    request: web.Request, order: Order, answer: Answer, pieces: AsyncIterator[tuple[int, Piece]]
+    request: web.Request,
+    parsed: CompletionRequest,
+    reply: CompletionResponse,
+    deltas: AsyncIterator[tuple[int, CompletionDelta]],
 ) -> web.StreamResponse:
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
 
@@ -131,13 +134,13 @@ async def _stream(
     with contextlib.suppress(ConnectionError):  # the client has hung up
         await response.prepare(request)
         try:
-            async for piece in pieces:
-                await send(answer.of([piece], with_usage=False))
-            if order.streams_usage:
-                await send(answer.of([], with_usage=True))
+            async for delta in deltas:
+                await send(reply.of([delta], with_usage=False))
+            if parsed.streams_usage:
+                await send(reply.of([], with_usage=True))
         except ConnectionError:
             raise
         except Exception as error:  # the status has gone out already
-            await send((error if isinstance(error, Refusal) else failure(error)).body())
+            await send((error if isinstance(error, APIError) else failure(error)).body())
         await response.write_eof(b"data: [DONE]\n\n")
     return response

@@ -9,16 +9,17 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-from launcher.engine.completion import Draft, Piece
+from launcher.engine.outputs import CompletionDelta
+from launcher.engine.sequence import Sequence
 from launcher.mesh.shapes import Work
+from launcher.server.errors import APIError, failure
 from launcher.server.metrics import Metrics
-from launcher.server.refusal import Refusal, failure
 
 if TYPE_CHECKING:
-    from launcher.engine.batcher import Batcher
     from launcher.engine.model import Model
+    from launcher.engine.scheduler import Scheduler
 
-News = tuple[int, Piece] | Refusal  # a piece comes with its draft's place in the request
+News = tuple[int, CompletionDelta] | APIError  # a piece comes with its draft's place in the request
 
 
 @dataclass(eq=False)
@@ -39,12 +40,12 @@ class Job:
         return self.size if self.finished == self.size else 0
 
     def deliver(self, item: News) -> None:
-        self.finished += not isinstance(item, Refusal) and item[1].finish_reason is not None
+        self.finished += not isinstance(item, APIError) and item[1].finish_reason is not None
         self.news.put_nowait(item)
 
-    async def pieces(self) -> AsyncIterator[tuple[int, Piece]]:
+    async def deltas(self) -> AsyncIterator[tuple[int, CompletionDelta]]:
         while self.taken < self.size:
-            if isinstance(item := await self.news.get(), Refusal):
+            if isinstance(item := await self.news.get(), APIError):
                 raise item
             yield item
             self.taken += item[1].finish_reason is not None
@@ -52,7 +53,7 @@ class Job:
 
 @dataclass(eq=False)
 class _Ticket:
-    draft: Draft
+    sequence: Sequence
     index: int
     job: Job
     queued_at: float | None = field(default_factory=perf_counter)  # until its first token
@@ -79,15 +80,15 @@ class Worker:
         is_full = beyond_places >= 0 and bool(self._waiting)
         waiting = unsent + max(0, beyond_places)
         if (is_full and waiting + count > self._most_waiting) or unsent >= self._most_waiting:
-            raise Refusal(
+            raise APIError(
                 429, f"{waiting} completions are waiting, and the limit is {self._most_waiting}. Try again soon."
             )
 
     @contextlib.contextmanager
-    def running(self, drafts: list[Draft], streams: bool) -> Iterator[Job]:
+    def running(self, sequences: list[Sequence], streams: bool) -> Iterator[Job]:
         """Drafts that are unfinished on leaving give up their places."""
-        job = Job(len(drafts), streams)
-        tickets = [_Ticket(draft, index, job) for index, draft in enumerate(drafts)]
+        job = Job(len(sequences), streams)
+        tickets = [_Ticket(sequence, index, job) for index, sequence in enumerate(sequences)]
         with self._changed:
             self.require_room(len(tickets))
             self._waiting += tickets
@@ -111,14 +112,14 @@ class Worker:
         """Until `stop`. A step that fails takes its cache with it, so a new batcher follows."""
         while not self._is_stopping:
             try:
-                self._run_batcher(self._model.batcher(self._work), loop)
+                self._run_scheduler(self._model.scheduler(self._work), loop)
             except Exception as error:
-                refusal = failure(error)
-                loop.call_soon_threadsafe(_deliver, [(ticket, refusal) for ticket in self._take_failed()])
+                api_error = failure(error)
+                loop.call_soon_threadsafe(_deliver, [(ticket, api_error) for ticket in self._take_failed()])
 
-    def _run_batcher(self, batcher: "Batcher", loop: asyncio.AbstractEventLoop) -> None:
-        while self._refill(batcher):
-            batcher.step()
+    def _run_scheduler(self, scheduler: "Scheduler", loop: asyncio.AbstractEventLoop) -> None:
+        while self._refill(scheduler):
+            scheduler.step()
             if news := self._collect():
                 loop.call_soon_threadsafe(_deliver, news)
 
@@ -131,35 +132,35 @@ class Worker:
             failed, self._running = self._running, []
         return failed
 
-    def _refill(self, batcher: "Batcher") -> bool:
+    def _refill(self, scheduler: "Scheduler") -> bool:
         with self._changed:
             for ticket in [ticket for ticket in self._running if ticket.is_abandoned]:
-                batcher.remove(ticket.draft)
+                scheduler.remove(ticket.sequence)
                 self._retire(ticket)
             self._changed.wait_for(lambda: self._waiting or self._running or self._is_stopping)
-            while self._waiting and batcher.room:
+            while self._waiting and scheduler.room:
                 self._running.append(self._waiting.popleft())
-                batcher.admit(self._running[-1].draft)
+                scheduler.admit(self._running[-1].sequence)
         return not self._is_stopping
 
     def _collect(self) -> list[tuple[_Ticket, News]]:
         news: list[tuple[_Ticket, News]] = []
         for ticket in self._running:
-            draft = ticket.draft
-            if draft.new_tokens or draft.finish_reason:
+            sequence = ticket.sequence
+            if sequence.new_tokens or sequence.finish_reason:
                 if ticket.queued_at:
                     self._metrics.first_token_seconds.observe(perf_counter() - ticket.queued_at)
                     ticket.queued_at = None
-                if (ticket.job.streams or draft.finish_reason) and (piece := draft.release_piece()):
-                    news.append((ticket, (ticket.index, piece)))
+                if (ticket.job.streams or sequence.finish_reason) and (delta := sequence.release_delta()):
+                    news.append((ticket, (ticket.index, delta)))
         # Only now, so that a failure above leaves every ticket to be told of it.
-        for ticket in [ticket for ticket in self._running if ticket.draft.finish_reason]:
+        for ticket in [ticket for ticket in self._running if ticket.sequence.finish_reason]:
             self._retire(ticket)
         return news
 
     def _retire(self, ticket: _Ticket) -> None:
         self._running.remove(ticket)
-        self._metrics.count_tokens(ticket.draft)
+        self._metrics.count_tokens(ticket.sequence)
 
 
 def _deliver(news: Iterable[tuple[_Ticket, News]]) -> None:

@@ -43,7 +43,7 @@ TABLES = ("positions.weight", "embedding.weight")  # stored with a row for each 
 def leaf_order(layers: int, learned_positions: bool) -> dict[str, Merge]:
     """Each parameter's canonical name, in the order of the list. Modules sort as text: 0, 1, 10, 11, 2, ..."""
     order: dict[str, Merge] = {"positions.weight": 1} if learned_positions else {}
-    order |= {"embedding.shift": "sum", "embedding.weight": 0}
+    order |= {"embedding.bias": "sum", "embedding.weight": 0}
     for layer in sorted(range(layers), key=str):
         order |= {f"layers.{layer}.{name}": merge for name, merge in _LAYER.items()}
     return order | _HEAD

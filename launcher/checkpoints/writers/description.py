@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from launcher.checkpoints.tokenizer import SavedTokenizer
-from launcher.checkpoints.tokenizer_settings import END_OF_TEXT, SPECIAL_LISTS, SPECIAL_ROLES
 from launcher.checkpoints.writers.export import Export
 from launcher.config.generation import GENERATION_CONFIG
 from launcher.config.huggingface import token_ids_value
+from launcher.tokenizer.loading import SavedTokenizer
+from launcher.tokenizer.settings import END_OF_TEXT, SPECIAL_LISTS, SPECIAL_ROLES
 
 DESCRIPTION_FILES = ("config.json", GENERATION_CONFIG, "tokenizer.json", "tokenizer_config.json")
 # The rest of tokenizer_config.json is in tokenizer.json, or names the files and code of the source's own class.

@@ -10,8 +10,8 @@ from pathlib import Path
 from launcher.checkpoints.formats.mtj_shards import FILES
 from launcher.checkpoints.writers.description import DESCRIPTION_FILES
 from launcher.config.generation import GENERATION_CONFIG
-from launcher.drafts import start_of
 from launcher.errors import InputError
+from launcher.util.atomic_write import start_of
 
 # Other programs write files of the same names. These marks are ours alone: the safetensors library puts no spaces in
 # its header, Orbax has other keys, training fills `aux`, and llama.cpp and transformers order their keys otherwise.

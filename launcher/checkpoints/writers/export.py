@@ -11,11 +11,11 @@ from operator import itemgetter
 import numpy as np
 
 from launcher.checkpoints.tensor import Piece, Tensor, rounded, sliceable
-from launcher.checkpoints.tokenizer import SavedTokenizer
 from launcher.config.fields import Config
 from launcher.config.generation import GenerationConfig
 from launcher.errors import InputError
 from launcher.spec import ModelSpec
+from launcher.tokenizer.loading import SavedTokenizer
 
 FLOAT_TYPES = ("float32", "bfloat16", "float16")
 Encode = Callable[[str, np.ndarray], np.ndarray]  # from a tensor's name and some of its rows
@@ -43,7 +43,7 @@ class Export:
             "rezero": spec.rezero,
             "macaron layers": spec.macaron,
             "layers without attention": 0 in spec.windows,
-            "an output layer with no norm before it (no_weight_tie)": spec.bare_head,
+            "an output layer with no norm before it (no_weight_tie)": not spec.final_norm,
             "rotary positions outside GPT-J": spec.rotary_dims and spec.family != "gpt-j",
         }
         if needed := [feature for feature, present in {**lacks, **everywhere}.items() if present]:
@@ -56,7 +56,7 @@ class Export:
     def with_shift_folded(self) -> "Export":
         """Into the embedding, in float32: the sum that the model would have computed."""
         tensors = dict(self.tensors)
-        if (shift := tensors.pop("embedding.shift", None)) and (values := shift.read().astype(np.float32)).any():
+        if (shift := tensors.pop("embedding.bias", None)) and (values := shift.read().astype(np.float32)).any():
             table = tensors["embedding.weight"]
             tensors["embedding.weight"] = sliceable(
                 table.file,

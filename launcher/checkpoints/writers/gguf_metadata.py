@@ -6,10 +6,10 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from launcher.checkpoints.tokenizer import SavedTokenizer
-from launcher.checkpoints.tokenizer_settings import END_OF_TEXT, start_tokens
 from launcher.checkpoints.writers.export import Export
 from launcher.errors import InputError
+from launcher.tokenizer.loading import SavedTokenizer
+from launcher.tokenizer.settings import END_OF_TEXT, start_tokens
 
 log = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from launcher.checkpoints.naming import huggingface_tensors
+from launcher.checkpoints.layouts.naming import huggingface_tensors
 from launcher.checkpoints.tensor import Tensor
 from launcher.checkpoints.writers.export import FLOAT_TYPES, Export
 from launcher.config.huggingface import huggingface_values

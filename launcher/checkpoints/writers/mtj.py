@@ -48,7 +48,7 @@ def write(export: Export, folder: Path) -> None:
     shards = export.shards or max(script_shard_counts(spec))
     embedding = tensors["embedding.weight"]
     tensors.setdefault("head.weight", embedding)
-    tensors.setdefault("embedding.shift", _constant(embedding, np.zeros(spec.width, embedding.dtype)))
+    tensors.setdefault("embedding.bias", _constant(embedding, np.zeros(spec.width, embedding.dtype)))
     order = leaf_order(spec.layers, not spec.rotary_dims)
     stored = {name: tensors[name].transposed() if name in TABLES else tensors[name] for name in order}
     shares = {

@@ -11,7 +11,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from launcher.model.arrays import Batch, LayerCache, Linear, Norm
+from launcher.model.batch import Batch
+from launcher.model.kv_cache import LayerCache
+from launcher.model.weights import LayerNorm, Linear
 from launcher.spec import Activation
 from launcher.storage import Storage
 
@@ -39,7 +41,7 @@ class Kernels(Protocol):
     def some_columns(self, layer: Linear, count: int) -> np.ndarray:
         """About `count` columns from all over a matrix on the host."""
 
-    def quantise(self, layer: Linear, storage: Storage, centre: np.ndarray, factor: np.ndarray) -> Any:
+    def quantize(self, layer: Linear, storage: Storage, centre: np.ndarray, factor: np.ndarray) -> Any:
         """The arrays that hold (weight - centre) * factor as integers. Both are float32 [inputs]."""
 
     def empty_cache(self, slots: int, heads: int, length: int, head_dim: int) -> LayerCache: ...
@@ -47,10 +49,15 @@ class Kernels(Protocol):
     def look_up(self, table: Linear, columns: Array) -> Array:
         """Float32 [len(columns), inputs], with the inputs padded as the storage pads them."""
 
-    def normalize(self, x: Array, norm: Norm, epsilon: float, live: Array) -> Array: ...
+    def normalize(self, x: Array, norm: LayerNorm, epsilon: float, num_tokens: Array) -> Array: ...
 
     def linear(
-        self, x: Array, layer: Linear, live: Array, activation: Activation | None = None, residual: Array | None = None
+        self,
+        x: Array,
+        layer: Linear,
+        num_tokens: Array,
+        activation: Activation | None = None,
+        residual: Array | None = None,
     ) -> Array:
         """activation(x @ weight + bias) + residual, in float32. A residual may have a single column."""
 
@@ -59,5 +66,5 @@ class Kernels(Protocol):
     ) -> tuple[Array, LayerCache]:
         """Stores the keys and values of qkv [rows, 3, heads, head_dim]; returns [rows, heads * head_dim]."""
 
-    def map_rows(self, function: Callable[..., Any], live: Array, *rows: Any) -> Any:
+    def map_rows(self, function: Callable[..., Any], num_tokens: Array, *rows: Any) -> Any:
         """`function` of each row of the arguments, stacked."""

@@ -5,8 +5,8 @@ import threading
 
 import numpy as np
 
-from launcher.mesh.shapes import round_up
-from launcher.pages import huge_pages
+from launcher.util.huge_pages import huge_pages
+from launcher.util.sizes import round_up
 
 _SLAB_BYTES = 256 << 20  # address space: only what is written takes memory
 _ALIGNMENT = 128  # JAX copies an array that is not aligned to 64

@@ -10,14 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from launcher.mesh.shapes import round_up
-from launcher.model.arrays import Batch, LayerCache, Linear, Norm
+from launcher.model.batch import Batch
 from launcher.model.kernels import ACTIVATIONS, Pieces
 from launcher.model.kernels.cpu.arena import Arena
 from launcher.model.kernels.cpu.native import NativeCode
 from launcher.model.kernels.cpu.target import BLOCK, LANES, PANEL, TILE_ROWS, panel_bytes
+from launcher.model.kv_cache import LayerCache
+from launcher.model.weights import LayerNorm, Linear
 from launcher.spec import Activation
 from launcher.storage import Storage
+from launcher.util.sizes import round_up
 
 _FFI_TARGET = "launch_cpu"
 
@@ -71,7 +73,7 @@ class CpuKernels:
     def some_columns(self, layer: Linear, count: int) -> np.ndarray:
         return np.hstack(list(layer.weight[:: -(-layer.outputs // count)])).view(layer.storage.name)
 
-    def quantise(self, layer: Linear, storage: Storage, centre: np.ndarray, factor: np.ndarray) -> np.ndarray:
+    def quantize(self, layer: Linear, storage: Storage, centre: np.ndarray, factor: np.ndarray) -> np.ndarray:
         for kernel in ("narrow", f"linear_{storage.name}"):
             self._code.kernel_index(kernel)
         panels, inputs, _ = layer.weight.shape
@@ -98,25 +100,30 @@ class CpuKernels:
             place = 2 * (place % LANES) + place // LANES
         return jax.lax.bitcast_convert_type(weight[panel, :, place], table.storage.name).astype(jnp.float32)
 
-    def normalize(self, x: Array, norm: Norm, epsilon: float, live: Array) -> Array:
+    def normalize(self, x: Array, norm: LayerNorm, epsilon: float, num_tokens: Array) -> Array:
         operands = (np.float32(epsilon), x, norm.gain, norm.bias)
-        return self._call("normalize", live, [x.shape[1]], operands, [_floats(*x.shape)])[0]
+        return self._call("normalize", num_tokens, [x.shape[1]], operands, [_floats(*x.shape)])[0]
 
     def linear(
-        self, x: Array, layer: Linear, live: Array, activation: Activation | None = None, residual: Array | None = None
+        self,
+        x: Array,
+        layer: Linear,
+        num_tokens: Array,
+        activation: Activation | None = None,
+        residual: Array | None = None,
     ) -> Array:
         if activation not in (None, "gelu_tanh"):  # the only one that a released model uses
-            y = ACTIVATIONS[activation](self.linear(x, layer, live))
+            y = ACTIVATIONS[activation](self.linear(x, layer, num_tokens))
             return y if residual is None else y + residual
         rows, inputs, x_scales = len(x), layer.storage.padded_inputs(x.shape[1]), x
         if layer.storage.group:
             results = [jax.ShapeDtypeStruct((rows, inputs), jnp.int16), _floats(rows)]
-            x, x_scales = self._call("narrow", live, [x.shape[1], inputs], [x], results)
+            x, x_scales = self._call("narrow", num_tokens, [x.shape[1], inputs], [x], results)
         y, _ = self._call(
             f"linear_{layer.storage.name}",
             np.array([len(layer.bias) // BLOCK], np.int32),
             [inputs, layer.outputs, activation is not None, 0 if residual is None else residual.shape[1], rows],
-            (live, x, x_scales, layer.weight, layer.bias, x if residual is None else residual),
+            (num_tokens, x, x_scales, layer.weight, layer.bias, x if residual is None else residual),
             [_floats(rows, layer.outputs), _floats(self._code.threads, rows, BLOCK)],
         )
         return y
@@ -131,7 +138,7 @@ class CpuKernels:
             "attend",
             batch.runs * heads,
             [heads, head_dim, padded_dim, length, window, scratch_width],
-            (np.float32(scale), qkv, batch.run_starts, batch.slots, batch.positions, cache.keys, cache.values),
+            (np.float32(scale), qkv, batch.query_start_loc, batch.slots, batch.positions, cache.keys, cache.values),
             [
                 _floats(rows, heads * head_dim),
                 _floats(*cache.keys.shape),
@@ -142,7 +149,7 @@ class CpuKernels:
         )
         return mixed, LayerCache(keys, values)
 
-    def map_rows(self, function: Callable[..., Any], live: Array, *rows: Any) -> Any:
+    def map_rows(self, function: Callable[..., Any], num_tokens: Array, *rows: Any) -> Any:
         """A loop: it skips padding, keeps a row in cache, and gives a row the same code in any batch."""
         results = jax.eval_shape(jax.vmap(function), *rows)
 
@@ -150,7 +157,7 @@ class CpuKernels:
             result = function(*jax.tree.map(lambda array: array[index], rows))
             return jax.tree.map(lambda array, value: array.at[index].set(value), results, result)
 
-        return jax.lax.fori_loop(0, live[0], fill_row, jax.tree.map(jnp.zeros_like, results))
+        return jax.lax.fori_loop(0, num_tokens[0], fill_row, jax.tree.map(jnp.zeros_like, results))
 
     def _call(
         self,

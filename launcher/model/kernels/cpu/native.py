@@ -15,9 +15,9 @@ from pathlib import Path
 import llvmlite
 from llvmlite import binding
 
-from launcher.cache import cache_folder, fingerprint, recall, remember, source_digest
-from launcher.model.kernels.cpu import board, target
+from launcher.model.kernels.cpu import control_block, target
 from launcher.storage import STORAGES
+from launcher.util.cache import cache_folder, fingerprint, read_cached, source_digest, write_cached
 
 log = logging.getLogger(__name__)
 
@@ -48,18 +48,20 @@ class NativeCode:
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine())
         self._lock = threading.Lock()
         self._link("dispatch")
-        self._board = (_WORD * board.WORDS).from_address(self._engine.get_global_value_address(board.SYMBOL))
+        self._control_block = (_WORD * control_block.WORDS).from_address(
+            self._engine.get_global_value_address(control_block.SYMBOL)
+        )
         self._run = ctypes.CFUNCTYPE(_WORD, _WORD, ctypes.c_void_p, _WORD)(self._address("run"))
         self.handler = ctypes.c_void_p(self._address("handle"))
         self.threads = 0
 
     def kernel_index(self, name: str) -> int:
         """Loads a kernel on its first use."""
-        index = board.KERNELS.index(name)
+        index = control_block.KERNELS.index(name)
         with self._lock:
-            if not self._board[board.ADDRESSES + index]:
+            if not self._control_block[control_block.ADDRESSES + index]:
                 self._link(name)
-                self._board[board.ADDRESSES + index] = self._address(name)
+                self._control_block[control_block.ADDRESSES + index] = self._address(name)
         return index
 
     def run(self, name: str, job: Sequence[int], items: int) -> None:
@@ -68,11 +70,11 @@ class NativeCode:
 
     def _link(self, unit: str) -> None:
         folder, key = cache_folder("kernels"), f"{unit}-{self._version}"
-        if (code := recall(folder, key)) is None:
+        if (code := read_cached(folder, key)) is None:
             if unit == "dispatch":  # the first. Speculation's come later, where a line would cut into the answer.
                 log.info("compiling the kernels for this processor, once")
             code = _compile(unit)
-            remember(folder, key, code)
+            write_cached(folder, key, code)
         self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
 
@@ -84,12 +86,12 @@ class NativeCode:
         """The process's first call decides how many there are."""
         with self._lock:
             if not self.threads:
-                self.threads = min(threads, board.MOST_THREADS)
+                self.threads = min(threads, control_block.MOST_THREADS)
                 self._start_workers()
 
     def _start_workers(self) -> None:
-        self._board[board.THREADS] = self.threads
-        self._board[board.PIPE_READ], self._board[board.PIPE_WRITE] = os.pipe()
+        self._control_block[control_block.THREADS] = self.threads
+        self._control_block[control_block.PIPE_READ], self._control_block[control_block.PIPE_WRITE] = os.pipe()
         work = ctypes.CFUNCTYPE(_WORD, _WORD)(self._address("work"))
         self._workers = [
             threading.Thread(target=work, args=(thread,), name=f"launch-kernels-{thread}", daemon=True)
@@ -101,7 +103,7 @@ class NativeCode:
 
     def _stop_workers(self) -> None:
         """They must leave the machine code before Python frees it."""
-        self._board[board.STOPPING] = 1
-        os.write(self._board[board.PIPE_WRITE], bytes(self.threads))
+        self._control_block[control_block.STOPPING] = 1
+        os.write(self._control_block[control_block.PIPE_WRITE], bytes(self.threads))
         for worker in self._workers:
             worker.join()

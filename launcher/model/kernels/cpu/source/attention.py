@@ -45,7 +45,7 @@ def _exponentiate(address: int, count: int, scale: np.float32) -> np.float32:
 def attend(job: int, first: int, last: int, thread: int) -> int:
     buffers = longs(job)
     sizes, scale, qkv = ints(buffers[1]), floats(buffers[2])[0], buffers[3]
-    run_starts, slots, positions = ints(buffers[4]), ints(buffers[5]), ints(buffers[6])
+    query_start_loc, slots, positions = ints(buffers[4]), ints(buffers[5]), ints(buffers[6])
     out, all_keys, all_values = floats(buffers[9]), buffers[10], buffers[11]
     heads, head_dim, padded_dim, length, window, scratch_width = (
         sizes[1], sizes[2], sizes[3], sizes[4], sizes[5], sizes[6],
@@ -56,10 +56,10 @@ def attend(job: int, first: int, last: int, thread: int) -> int:
 
     for item in range(first, last):
         head, run = item % heads, item // heads
-        owner = slots[run_starts[run]] * heads + head
+        owner = slots[query_start_loc[run]] * heads + head
         keys, values = all_keys + 4 * owner * length * head_dim, all_values + 4 * owner * length * padded_dim
-        for token in range(run_starts[run], run_starts[run + 1], TILE_ROWS):
-            rows, position = min(TILE_ROWS, run_starts[run + 1] - token), positions[token]
+        for token in range(query_start_loc[run], query_start_loc[run + 1], TILE_ROWS):
+            rows, position = min(TILE_ROWS, query_start_loc[run + 1] - token), positions[token]
             queries = qkv + 4 * (token * 3 * width + head * head_dim)
             for row in range(rows):
                 place, new = (position + row) % length, floats(queries + 4 * row * 3 * width)

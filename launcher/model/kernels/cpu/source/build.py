@@ -6,8 +6,8 @@ from collections.abc import Callable
 import numba
 from llvmlite import binding
 
-from launcher.model.kernels.cpu.board import ROUNDINGS
-from launcher.model.kernels.cpu.source import attention, dispatch, linear, norm, pack, quantise, zeros
+from launcher.model.kernels.cpu.control_block import ROUNDINGS
+from launcher.model.kernels.cpu.source import attention, dispatch, linear, norm, pack, quantize, zeros
 from launcher.storage import STORAGES
 
 _KERNELS: dict[str, Callable[..., int]] = {
@@ -15,9 +15,9 @@ _KERNELS: dict[str, Callable[..., int]] = {
     "pack": pack.pack,
     "normalize": norm.normalize,
     "zeros": zeros.zeros,
-    "narrow": quantise.narrow,
+    "narrow": quantize.narrow,
     **{f"linear_{name}": linear.linear_kernel(storage) for name, storage in STORAGES.items()},
-    **{name: quantise.quantise_kernel(*storages) for name, storages in ROUNDINGS.items()},
+    **{name: quantize.quantize_kernel(*storages) for name, storages in ROUNDINGS.items()},
 }
 _DISPATCH: dict[str, Callable[..., int]] = {"handle": dispatch.handle, "run": dispatch.run, "work": dispatch.work}
 

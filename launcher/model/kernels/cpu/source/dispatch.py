@@ -7,17 +7,17 @@ taken, so a sleeping or descheduled worker delays nothing.
 
 from numba import types
 
-from launcher.model.kernels.cpu import board
+from launcher.model.kernels.cpu import control_block
 from launcher.model.kernels.cpu.source.primitives import (
-    add,
+    atomic_add,
+    atomic_exchange,
+    atomic_load,
     call_kernel,
-    exchange,
+    compare_and_swap,
     ints,
     longs,
     native,
     pause,
-    peek,
-    replace_if_equal,
     stack_words,
 )
 
@@ -46,48 +46,53 @@ def _spin(count: int) -> int:
 @native()
 def _take_items(thread: int) -> None:
     """Its own share from the front, which streams well. Then the others' from the back, so all finish together."""
-    threads = peek(board.THREADS)
+    threads = atomic_load(control_block.THREADS)
     for offset in range(threads):
-        share, done = board.SHARES + board.APART * ((thread + offset) % threads), 0
+        share, done = control_block.SHARES + control_block.APART * ((thread + offset) % threads), 0
         while True:
-            unclaimed = peek(share)
+            unclaimed = atomic_load(share)
             first, end = unclaimed >> 32, unclaimed & 0xFFFFFFFF
             if first == end:
                 break
             count = max(1, (end - first) // 3)
-            if replace_if_equal(share, unclaimed, unclaimed - count if offset else unclaimed + (count << 32)):
+            if compare_and_swap(share, unclaimed, unclaimed - count if offset else unclaimed + (count << 32)):
                 start = end - count if offset else first
-                call_kernel(peek(board.KERNEL), peek(board.JOB), start, start + count, thread)
+                call_kernel(
+                    atomic_load(control_block.KERNEL), atomic_load(control_block.JOB), start, start + count, thread
+                )
                 done += count
         if done:
-            add(board.FINISHED, done)
+            atomic_add(control_block.FINISHED, done)
 
 
 @native()
 def _has_items(thread: int) -> bool:
-    unclaimed: int = peek(board.SHARES + board.APART * thread)
+    unclaimed: int = atomic_load(control_block.SHARES + control_block.APART * thread)
     return unclaimed >> 32 != unclaimed & 0xFFFFFFFF
 
 
 @native()
 def _share(kernel_index: int, job: int, items: int) -> None:
-    kernel = peek(board.ADDRESSES + kernel_index)
-    if items < 2 or not replace_if_equal(board.TAKEN, 0, 1):  # another device has the workers
+    kernel = atomic_load(control_block.ADDRESSES + kernel_index)
+    if items < 2 or not compare_and_swap(control_block.TAKEN, 0, 1):  # another device has the workers
         call_kernel(kernel, job, 0, items, 0)
         return
-    exchange(board.KERNEL, kernel)
-    exchange(board.JOB, job)
-    exchange(board.FINISHED, 0)
-    threads = peek(board.THREADS)
+    atomic_exchange(control_block.KERNEL, kernel)
+    atomic_exchange(control_block.JOB, job)
+    atomic_exchange(control_block.FINISHED, 0)
+    threads = atomic_load(control_block.THREADS)
     for thread in range(threads):
-        exchange(board.SHARES + board.APART * thread, items * thread // threads << 32 | items * (thread + 1) // threads)
-    for _ in range(exchange(board.SLEEPERS, 0)):
-        _write(peek(board.PIPE_WRITE), job, 1)
+        atomic_exchange(
+            control_block.SHARES + control_block.APART * thread,
+            items * thread // threads << 32 | items * (thread + 1) // threads,
+        )
+    for _ in range(atomic_exchange(control_block.SLEEPERS, 0)):
+        _write(atomic_load(control_block.PIPE_WRITE), job, 1)
     _take_items(0)
     spins = 0
-    while peek(board.FINISHED) < items:
+    while atomic_load(control_block.FINISHED) < items:
         spins = _spin(spins)
-    exchange(board.TAKEN, 0)
+    atomic_exchange(control_block.TAKEN, 0)
 
 
 def run(kernel_index: int, job: int, items: int) -> int:
@@ -98,15 +103,15 @@ def run(kernel_index: int, job: int, items: int) -> int:
 def work(thread: int) -> int:
     """A worker thread's whole life."""
     spins, byte = 0, stack_words()
-    while not peek(board.STOPPING):
+    while not atomic_load(control_block.STOPPING):
         if _has_items(thread):
             _take_items(thread)
             spins = 0
         elif spins < _SPINS_BEFORE_SLEEP:
             spins = _spin(spins)
         else:
-            add(board.SLEEPERS, 1)
-            _read(peek(board.PIPE_READ), byte, 1)
+            atomic_add(control_block.SLEEPERS, 1)
+            _read(atomic_load(control_block.PIPE_READ), byte, 1)
             spins = 0
     return 0
 

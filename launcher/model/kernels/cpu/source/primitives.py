@@ -10,7 +10,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from launcher.model.kernels.cpu import board, target
+from launcher.model.kernels.cpu import control_block, target
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -54,29 +54,31 @@ bits_of = primitive(types.int32(types.float32), lambda b, args: b.bitcast(args[0
 float_of = primitive(types.float32(types.int32), lambda b, args: b.bitcast(args[0], ir.FloatType()))
 
 
-def _board_word(builder: ir.IRBuilder, index: ir.Value) -> ir.Value:
-    words = builder.module.globals.get(board.SYMBOL)
+def _control_word(builder: ir.IRBuilder, index: ir.Value) -> ir.Value:
+    words = builder.module.globals.get(control_block.SYMBOL)
     if words is None:
-        words = ir.GlobalVariable(builder.module, ir.ArrayType(I64, board.WORDS), board.SYMBOL)
+        words = ir.GlobalVariable(builder.module, ir.ArrayType(I64, control_block.WORDS), control_block.SYMBOL)
         words.linkage, words.initializer, words.align = "weak", words.value_type(None), 128
     return builder.gep(words, [I64(0), index])
 
 
 def _replace(builder: ir.IRBuilder, args: Any) -> ir.Value:
-    return builder.extract_value(builder.cmpxchg(_board_word(builder, args[0]), args[1], args[2], "seq_cst"), 1)
+    return builder.extract_value(builder.cmpxchg(_control_word(builder, args[0]), args[1], args[2], "seq_cst"), 1)
 
 
 # Atomic operations on a word of the board. `exchange` and `add` return the old value.
-peek = primitive(types.int64(types.int64), lambda b, args: b.load_atomic(_board_word(b, args[0]), "seq_cst", 8))
-exchange = primitive(
-    types.int64(types.int64, types.int64),
-    lambda b, args: b.atomic_rmw("xchg", _board_word(b, args[0]), args[1], "seq_cst"),
+atomic_load = primitive(
+    types.int64(types.int64), lambda b, args: b.load_atomic(_control_word(b, args[0]), "seq_cst", 8)
 )
-add = primitive(
+atomic_exchange = primitive(
     types.int64(types.int64, types.int64),
-    lambda b, args: b.atomic_rmw("add", _board_word(b, args[0]), args[1], "seq_cst"),
+    lambda b, args: b.atomic_rmw("xchg", _control_word(b, args[0]), args[1], "seq_cst"),
 )
-replace_if_equal = primitive(types.boolean(types.int64, types.int64, types.int64), _replace)
+atomic_add = primitive(
+    types.int64(types.int64, types.int64),
+    lambda b, args: b.atomic_rmw("add", _control_word(b, args[0]), args[1], "seq_cst"),
+)
+compare_and_swap = primitive(types.boolean(types.int64, types.int64, types.int64), _replace)
 
 
 def _call_kernel(builder: ir.IRBuilder, args: Any) -> ir.Value:

@@ -1,0 +1,97 @@
+"""Asks JAX which devices it really gets, in a child process, where a hang or a crash is only a finding."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from launcher.devices.device import summarize
+from launcher.devices.host import Host
+from launcher.devices.request import DeviceRequest
+from launcher.devices.sysroot import sysroot
+from launcher.doctor.gate import admit
+from launcher.doctor.result import Result
+from launcher.doctor.software import install_jax
+from launcher.errors import DeviceError
+from launcher.util.validation import seconds_setting
+
+_CHILD = Path(__file__).with_name("probe_child.py")
+_DEFAULT_SECONDS = {"cpu": 20, "gpu": 30, "tpu": 60}
+# A pattern in the runtime's first error, and its cure. None stands for installing the plugin again.
+_CURES = {
+    r"Unable to load cu|Outdated \w+ installation": "unset LD_LIBRARY_PATH",
+    r"not compatible with the installed jaxlib": None,
+    r"CUDA_ERROR_NO_DEVICE": "unset CUDA_VISIBLE_DEVICES",
+    r"CUDA_ERROR_(UNKNOWN|SYSTEM_NOT_READY)|cuInit": "nvidia-smi  # the driver is broken or not ready: repair it",
+    r"XLA_FLAGS": "unset XLA_FLAGS",
+    r"already in use|resource busy|lockfile": "sudo lsof -w /dev/accel* /dev/vfio/*  # names the holder",
+}
+
+
+def check_jax(host: Host) -> Result:
+    expected = host.devices
+    environment = {**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    if reason := _why_not_start_tpu(host):
+        return Result(
+            "warn", f"JAX was not started, since {reason}", "# a prediction confirms the devices when it starts"
+        )
+    if expected[0].backend != "tpu":  # without these, an installed libtpu asks a metadata server for minutes
+        environment |= {"TPU_SKIP_MDS_QUERY": "1", "TPU_LOAD_LIBRARY": "0"}
+    seconds = seconds_setting("LAUNCH_PROBE_SECONDS", _DEFAULT_SECONDS[expected[0].platform])
+    report = _run_child(environment, seconds)
+    if report is None:
+        summary = f"JAX did not start within {seconds:g} s: a driver may be stuck, or a TPU may wait for other hosts"
+        return Result("fail", summary, f"export LAUNCH_PROBE_SECONDS={5 * seconds:g}  # if the machine is only slow")
+    got = Counter(platform for platform, _ in report["devices"])
+    platform = expected[0].platform
+    if got[platform] >= len(expected):
+        kinds = Counter(kind for _, kind in report["devices"])
+        return Result("ok", f"JAX starts, with {', '.join(f'{count} x {kind}' for kind, count in kinds.items())}")
+    instead = ", ".join(f"{count} x {name}" for name, count in got.items())
+    summary = f"JAX gets {instead}, where this machine has {summarize(expected)}" if got else "JAX fails to start"
+    error = next(iter(report["errors"]), "")
+    return Result("fail", f"{summary}\n{error[:600]}".strip(), _cure(error, host))
+
+
+def _why_not_start_tpu(host: Host) -> str | None:
+    if not host.tpus.chips:
+        return None
+    if sysroot():
+        return "LAUNCH_SYSROOT shows another host's TPU"
+    if host.cluster and host.cluster.processes > 1:
+        return "the TPU would wait for the slice's other hosts"
+    try:
+        admit(host, DeviceRequest("tpu"))
+    except DeviceError:
+        return "the TPU is busy or broken"
+    return None
+
+
+def _run_child(environment: dict[str, str], seconds: float) -> Any:
+    """The child's report, or None at the deadline."""
+    pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    child = subprocess.Popen([sys.executable, "-P", _CHILD], env=environment, text=True, errors="replace", **pipes)
+    try:
+        output, noise = child.communicate(timeout=seconds)
+    except subprocess.TimeoutExpired:
+        return None
+    finally:
+        child.kill()  # and no waiting: a process stuck in a driver may never end
+    if output.endswith("}\n"):
+        return json.loads(output.splitlines()[-1])
+    ending = signal.strsignal(-child.returncode) if child.returncode < 0 else f"exit status {child.returncode}"
+    return {"devices": [], "errors": [" ".join([f"{ending}:", *noise.strip().splitlines()[:2]])]}
+
+
+def _cure(error: str, host: Host) -> str:
+    reinstall = install_jax(host.jax_extra())
+    for pattern, cure in _CURES.items():
+        if re.search(pattern, error):
+            return cure or reinstall
+    steering = [name for name in ("JAX_PLATFORMS", "JAX_PLATFORM_NAME") if os.environ.get(name)]
+    return f"unset {' '.join(steering)}" if steering else reinstall

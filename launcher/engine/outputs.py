@@ -1,0 +1,41 @@
+"""What the engine gives back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Completion:
+    prompt_tokens: list[int]
+    tokens: list[int]  # without the end-of-text token
+    text: str | None  # None without a tokenizer
+    finish_reason: FinishReason
+    logprobs: list[float] | None = None  # of `tokens`, before temperature, filters and penalty
+    prompt_logprobs: list[float] | None = None  # of prompt tokens 1 to n - 1
+
+
+@dataclass(frozen=True)
+class Score:
+    """Of a continuation, given its context."""
+
+    logprob: float  # the sum over its tokens
+    greedy: bool  # whether each was the likeliest
+
+
+class TokenScore(NamedTuple):
+    token: int
+    logprob: float
+    likeliest: Sequence[int]  # in order; empty unless log-probabilities were asked for
+    their_logprobs: Sequence[float]
+
+
+class CompletionDelta(NamedTuple):
+    """A completion's next part that has become final."""
+
+    text: str
+    scores: list[TokenScore]  # with the end-of-text token's, though it has no text
+    offsets: list[int]  # of each token in the completion's text
+    finish_reason: FinishReason | None

@@ -1,0 +1,1 @@
+"""All that launch does for the original tools, gpt-neo and mesh-transformer-jax."""

@@ -1,0 +1,1 @@
+"""From a checkpoint's lazy tensors to sharded weights in the kernels' layout."""

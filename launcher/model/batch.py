@@ -1,0 +1,29 @@
+"""The tokens of one step, as the transformer takes them."""
+
+from dataclasses import dataclass
+
+from jax import Array
+from jax.tree_util import register_dataclass
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class Batch:
+    """One step's tokens, end to end. A run is consecutive tokens of one sequence; padding follows the last run.
+
+    Slot 1 decoding its 8th token while slot 0 starts on a prompt of 3, in a batch of 6 rows and 3 slots:
+        slots      1 0 0 0 3 3        run_starts  0 1 4 4
+        positions  7 0 1 2 0 0        runs        2
+    """
+
+    tokens: Array  # [rows]
+    positions: Array  # [rows]
+    slots: Array  # [rows]; padding names a slot past the last
+    query_start_loc: Array  # [slots + 1]; the last entry is the count of live rows
+    runs: Array  # [1]
+    wanted: Array  # [rows]; first come the rows whose logits are needed
+    num_logits: Array  # [1]
+
+    @property
+    def num_tokens(self) -> Array:
+        return self.query_start_loc[-1:]

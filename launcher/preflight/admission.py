@@ -1,0 +1,88 @@
+"""Plans a run on devices that have just passed their checks, waiting for them if that was asked for."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+from launcher.devices.device import Device
+from launcher.devices.host import Host
+from launcher.devices.request import DeviceRequest
+from launcher.doctor.gate import admit
+from launcher.doctor.gpu import describe_users
+from launcher.errors import BusyError, DeviceError
+from launcher.mesh.fit import fitting_plan
+from launcher.mesh.planner import Demand, Plan
+from launcher.mesh.shapes import Work
+from launcher.preflight.stages import Preflight
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_SECONDS_BETWEEN_LOOKS = 0.5
+
+
+def check_devices(preflight: Preflight) -> None:
+    """Refuses broken devices before anything slow happens. Busy ones pass if we may wait for them."""
+    preflight.mesh  # noqa: B018 - a mistyped one is refused here too
+    try:
+        admit(Host(), DeviceRequest.parse(preflight.run.devices))
+    except BusyError:
+        if not preflight.run.wait:
+            raise
+
+
+def plan_run(preflight: Preflight, work: Work | None = None) -> Plan:
+    """Work that is not yet known is planned as one batch of the full context, or failing that as it fits."""
+
+    def plan_on(host: Host, devices: tuple[Device, ...]) -> Plan:
+        planned = work or preflight.full_batch
+        shortest = replace(planned, longest=1)
+        if not preflight.source.checkpoint.is_downloaded():  # spares the download of a model that cannot fit
+            fit_on(host, devices, preflight.demand(shortest, fetch=False))
+        demand = preflight.demand(planned, fetch=True)
+        try:
+            return fit_on(host, devices, demand)
+        except DeviceError:
+            if work:
+                raise
+        return fit_on(host, devices, replace(demand, work=shortest))
+
+    return on_free_devices(preflight, plan_on)
+
+
+def on_free_devices(preflight: Preflight, use: Callable[[Host, tuple[Device, ...]], T]) -> T:
+    """Waits while the checks, or `use`, find the devices busy."""
+    # A mistake in the files should not surface only after the wait.
+    preflight.vocabulary, preflight.sampling_defaults  # noqa: B018
+    run = preflight.run
+    deadline, announced = time.monotonic() + run.wait, False
+    while True:
+        host = Host()
+        try:
+            admission = admit(host, DeviceRequest.parse(run.devices))
+            result = use(host, admission.devices)
+        except BusyError as error:
+            if (left := deadline - time.monotonic()) <= 0:
+                raise
+            if not announced:
+                log.warning("waiting up to %g s: %s", run.wait, str(error).partition("\n")[0])
+                announced = True
+            time.sleep(min(left, _SECONDS_BETWEEN_LOOKS))
+            continue
+        for notice in admission.notices:
+            log.warning("%s", notice)
+        return result
+
+
+def fit_on(host: Host, devices: tuple[Device, ...], demand: Demand) -> Plan:
+    """Raises BusyError if only other processes' memory is in the way."""
+    try:
+        return fitting_plan(demand, devices).plan
+    except DeviceError as error:
+        cards = [host.nvidia.visible[device.index] for device in devices if device.backend == "cuda"]
+        if not any(card.users for card in cards):
+            raise
+        fitting_plan(demand, [replace(each, free_bytes=each.memory_bytes) for each in devices])
+        raise BusyError(f"{describe_users(cards)}\n{error}\n--wait SECONDS waits for the memory.") from None

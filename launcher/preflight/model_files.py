@@ -1,0 +1,59 @@
+"""Keeps an --output from replacing the files of the model that the run reads."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from launcher.checkpoints.adapters import ADAPTER_FILES
+from launcher.checkpoints.containers import SHARD_INDEX
+from launcher.checkpoints.folders import Folder, HubFolder, PlainFolder
+from launcher.checkpoints.source import CONFIG_NAMES
+from launcher.config.binary import TELLING_BYTES, is_binary
+from launcher.config.generation import GENERATION_CONFIG
+from launcher.errors import InputError
+from launcher.preflight.stages import Preflight
+from launcher.tokenizer.loading import TOKENIZER_FILES
+from launcher.util.atomic_write import start_of
+
+_NAMES = (*CONFIG_NAMES, GENERATION_CONFIG, *TOKENIZER_FILES, *ADAPTER_FILES, "checkpoint", "meta.json")
+_ORBAX_NAMES = ("_METADATA", "_CHECKPOINT_METADATA", "_sharding", ".zarray", "zarr.json")
+
+
+def refuse_model_file(output: Path, preflight: Preflight) -> None:
+    """For an output that is text. A binary file in the model's folders is weights, whether this run reads it or not."""
+    if not output.is_file():
+        return
+    is_input = any(output.samefile(path) for path in model_files(preflight))
+    is_among_them = any(_lies_in(output, folder) for folder in _local_folders(preflight))
+    if is_input or (is_among_them and (output.name in _ORBAX_NAMES or is_binary(start_of(output, TELLING_BYTES)))):
+        raise InputError(f"--output {output} would replace the input: it is one of the model's files. Name another.")
+
+
+def model_files(preflight: Preflight) -> Iterator[Path]:
+    """Those on this machine."""
+    paths = [preflight.config.path]
+    if preflight.model.tokenizer:
+        paths.append(Path(preflight.model.tokenizer).expanduser())
+    if preflight.has_source and (checkpoint := preflight.source.checkpoint).is_downloaded():
+        checkpoint.tensors  # noqa: B018 - reading the headers finds the files
+        paths += checkpoint.files
+    if preflight.config.tokenizer:
+        paths.append(preflight.config.path.parent / preflight.config.tokenizer)
+    for folder in _local_folders(preflight):
+        paths += [*(folder / name for name in _NAMES), *folder.glob(f"*{SHARD_INDEX}")]
+    return (path for path in paths if isinstance(path, Path) and path.is_file())
+
+
+def _local_folders(preflight: Preflight) -> Iterator[Path]:
+    folders: list[Folder] = list(preflight.source.folders_with_config) if preflight.has_source else []
+    if not preflight.weights_optional and preflight.saved_tokenizer:
+        folders.append(preflight.saved_tokenizer.folder)
+    for folder in folders:
+        if isinstance(folder, HubFolder) and folder.snapshot:
+            yield folder.snapshot
+        elif isinstance(folder, PlainFolder) and isinstance(folder.path, Path):
+            yield folder.path
+
+
+def _lies_in(file: Path, folder: Path) -> bool:
+    """Either as it is named, or where its links lead."""
+    return any(place.is_relative_to(folder.resolve()) for place in (file.parent.resolve(), file.resolve()))

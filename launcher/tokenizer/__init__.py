@@ -1,0 +1,1 @@
+"""Finds and loads a model's tokenizer, and turns text into tokens and back."""

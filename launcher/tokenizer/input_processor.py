@@ -1,0 +1,136 @@
+"""Turns prompts into token ids that the model can take, or says why it cannot."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral
+
+from launcher.errors import InputError, Option, Part, brief
+from launcher.sampling_params import DEFAULT_NEW_TOKENS, SamplingParams
+from launcher.tokenizer.vocabulary import Vocabulary
+
+Prompt = str | Sequence[int]
+MOST_PROMPT_CHARACTERS = 4_000_000
+_CHARACTERS_A_TOKEN = 64  # text beyond this for each position of the context is not worth tokenizing
+
+
+class PromptTooLong(InputError):
+    """For the context."""
+
+
+@dataclass(frozen=True)
+class InputProcessor:
+    vocabulary: Vocabulary
+    context: int
+    params: SamplingParams
+    own_new_tokens: int | None = None  # the model's default
+
+    def __post_init__(self) -> None:
+        if self.params.stop:
+            self.vocabulary.require_tokenizer(Option("stop"))
+        if (wanted := self.params.max_new_tokens or 0) >= self.context:
+            raise InputError(
+                Option("max_new_tokens", wanted),
+                f" leaves no room for a prompt in the context of {self.context}. Ask for at most {self.context - 1}.",
+            )
+
+    @property
+    def default_new_tokens(self) -> int:
+        return self.own_new_tokens or DEFAULT_NEW_TOKENS
+
+    def longest(self, prompt_length: int) -> int:
+        """How many tokens a prompt and its completion can come to."""
+        wanted = self.params.max_new_tokens
+        return min(self.context, prompt_length + (self.default_new_tokens if wanted is None else wanted))
+
+    def encode(self, prompt: object) -> list[int]:
+        return self._checked(self.start_of(prompt), self._token_ids(prompt))
+
+    def start_of(self, prompt: object) -> list[int]:
+        """The tokens that are put before a prompt. Token ids get none."""
+        return list(self.vocabulary.start_tokens) if isinstance(prompt, str) else []
+
+    def _checked(self, start: list[int], body: list[int]) -> list[int]:
+        tokens = self._fit(start + body or self._start_of_text(), len(start))
+        if min(tokens) < 0 or max(tokens) >= self.vocabulary.size:
+            stray = next(token for token in tokens if not 0 <= token < self.vocabulary.size)
+            raise InputError(
+                f"the token id {brief(stray)} is outside the model's vocabulary, 0 to {self.vocabulary.size - 1}. "
+                "Use the tokenizer that the model was trained with."
+            )
+        return tokens
+
+    def encode_pair(self, pair: object) -> tuple[list[int], int]:
+        """A context and its continuation, each tokenized alone, and how many of the tokens are the context's."""
+        if not (isinstance(pair, list | tuple) and len(pair) == 2):
+            raise InputError(f"{brief(pair)} is not a pair. Give (context, continuation).")
+        start, context, continuation = self.start_of(pair[0]), self._token_ids(pair[0]), self._token_ids(pair[1])
+        if len(continuation) > (room := self.context - max(1, len(start))):
+            raise InputError(
+                f"the continuation has {len(continuation):,} tokens, but the context of {self.context} has room for "
+                f"{room}. Score it in parts."
+            )
+        if not start + context:
+            context = self._start_of_text()
+        tokens = self._checked(start, context + continuation)
+        return tokens, len(tokens) - len(continuation)
+
+    def _token_ids(self, prompt: object) -> list[int]:
+        if isinstance(prompt, str):
+            prompt = self._worth_tokenizing(prompt)
+            tokenizer = self.vocabulary.require_tokenizer("a text prompt")
+            try:
+                prompt.encode()
+            except UnicodeError as error:
+                raise InputError(f"the prompt is not valid Unicode ({error}). Give it as UTF-8.") from None
+            ids: list[int] = tokenizer.encode(prompt, add_special_tokens=False).ids
+            return ids
+        listed = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        if isinstance(listed, list | tuple) and all(
+            kind is not bool and issubclass(kind, Integral) for kind in set(map(type, listed))
+        ):
+            return list(map(int, listed))
+        raise InputError(f"the prompt is {brief(prompt)}, but it must be text or a list of whole token ids.")
+
+    def _worth_tokenizing(self, text: str) -> str:
+        if len(text) > MOST_PROMPT_CHARACTERS:
+            raise InputError(f"the prompt is over the limit of {MOST_PROMPT_CHARACTERS:,} characters. Shorten it.")
+        most = _CHARACTERS_A_TOKEN * self.context
+        if len(text) > most and not self.params.truncate:
+            raise PromptTooLong(
+                f"the prompt has {len(text):,} characters, too many for the context of {self.context} tokens. "
+                "Shorten it, or add ",
+                Option("truncate", True),
+                " to keep its end.",
+            )
+        return text[-most:]
+
+    def _start_of_text(self) -> list[int]:
+        """In training, every document followed an end-of-text token."""
+        if self.vocabulary.start_tokens:
+            return list(self.vocabulary.start_tokens)
+        if not self.vocabulary.end_tokens:
+            raise InputError(
+                "the prompt is empty, and the model has no end-of-text token to start from. Give a prompt."
+            )
+        return [self.vocabulary.end_tokens[0]]
+
+    def _fit(self, tokens: list[int], start_length: int) -> list[int]:
+        """Truncating spares the start tokens."""
+        wanted = self.params.max_new_tokens
+        room = self.context - (1 if wanted is None else wanted)
+        if len(tokens) <= room:
+            return tokens
+        if self.params.truncate:
+            kept = self.context - min(self.default_new_tokens, self.context // 2) if wanted is None else room
+            start = tokens[: min(start_length, kept)]
+            return start + tokens[len(tokens) - kept + len(start) :]
+        left = self.context - len(tokens)
+        fewer: list[Part] = ["ask for ", Option("max_new_tokens", left), ", "] if left > 0 else []
+        raise PromptTooLong(
+            f"the prompt has {len(tokens):,} tokens, but the context of {self.context} has room for {room} beside "
+            "the new ones. Shorten it, ",
+            *fewer,
+            "or add ",
+            Option("truncate", True),
+            " to keep its end.",
+        )

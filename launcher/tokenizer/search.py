@@ -1,0 +1,109 @@
+"""Finds a model's tokenizer and its end-of-text tokens."""
+
+import logging
+from pathlib import Path
+
+from launcher.checkpoints.folders import Folder, HubFolder, PlainFolder
+from launcher.checkpoints.remote import AnyPath
+from launcher.checkpoints.source import Source, locate
+from launcher.config.files import bundled_configs, read_config
+from launcher.config.generation import GenerationConfig
+from launcher.errors import InputError, LaunchError
+from launcher.tokenizer.loading import (
+    UNREAD_FILES,
+    VOCABULARY_FILES,
+    SavedTokenizer,
+    count_real_tokens,
+    read_tokenizer,
+    tokenizer_in,
+)
+from launcher.tokenizer.settings import END_OF_TEXT, SETTINGS_FILES, start_tokens
+from launcher.tokenizer.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
+
+_GPT2_TOKENS = 50257
+_GPT2_END = (50256,)
+
+
+def find_tokenizer(source: Source, size: int) -> SavedTokenizer | None:
+    """Never a guess: a model with GPT-2's number of tokens may have other tokens."""
+    options, config = source.options, source.config
+    if options.tokenizer is not None:
+        return _named(options.tokenizer, Path())
+    named, base = config.tokenizer, config.path.parent
+    if named and named != config.checkpoint and options.checkpoint is None:
+        return _named(named, base)
+    folders = _tokenizer_folders(source)
+    for folder in folders:
+        if beside := tokenizer_in(folder):
+            return beside
+        if folder.first_of(*UNREAD_FILES):  # the base's tokenizer must not stand in for it
+            return None
+    settings_folder = next((folder for folder in folders if folder.first_of(*SETTINGS_FILES)), None)
+    if named and size == config.spec.vocab_size:
+        return _named(named, base, settings_folder)
+    if _always_used_gpt2(source, size):
+        try:
+            return _named("gpt2", Path(), settings_folder)
+        except LaunchError as error:  # token ids still work
+            log.warning("GPT-2's tokenizer cannot be had: %s", error)
+    return None
+
+
+def describe_vocabulary(source: Source, size: int, saved: SavedTokenizer | None, own: GenerationConfig) -> Vocabulary:
+    ends = tuple(token for token in _end_tokens(source, saved, own) if token < size)
+    if saved:
+        real_size = min(size, count_real_tokens(saved.tokenizer))
+    else:
+        real_size = _GPT2_TOKENS if _always_used_gpt2(source, size) else size
+    real_size = max([real_size, *(token + 1 for token in ends)])
+    if saved:
+        return Vocabulary(size, real_size, ends, saved.tokenizer, start_tokens(saved.tokenizer))
+    return Vocabulary(size, real_size, ends, None, unread_file=_unread_file(source))
+
+
+def _tokenizer_folders(source: Source) -> tuple[Folder, ...]:
+    return source.folders if source.is_on_hub else source.folders_with_config
+
+
+def _unread_file(source: Source) -> str | None:
+    for folder in _tokenizer_folders(source):
+        if name := folder.first_of(*UNREAD_FILES):
+            return f"{folder}/{name}"
+    return None
+
+
+def _always_used_gpt2(source: Source, size: int) -> bool:
+    is_implied = source.checkpoint.layout == "mtj" or any(config.implies_gpt2_tokens for config in source.configs)
+    return is_implied and size >= _GPT2_TOKENS
+
+
+def _end_tokens(source: Source, saved: SavedTokenizer | None, own: GenerationConfig) -> tuple[int, ...]:
+    in_configs = [config.end_tokens for config in source.configs]
+    if source.config.dialect == "launch" and source.config.end_tokens not in (None, _GPT2_END):
+        return source.config.end_tokens or ()
+    if own.end_tokens not in (None, _GPT2_END) and not own.is_derived:
+        return own.end_tokens or ()
+    stated = next((tokens for tokens in (own.end_tokens, *in_configs) if tokens is not None), _GPT2_END)
+    if saved is None:
+        return stated
+    # transformers writes GPT-2's id by default, and a fine-tune that adds an end token keeps its base's config.
+    stock = saved.tokenizer.token_to_id(END_OF_TEXT)
+    if stated not in (_GPT2_END, (stock,)):
+        return stated
+    known = (token for token in (saved.special_id("eos_token"), stock) if token is not None)
+    return tuple(dict.fromkeys(known)) or stated
+
+
+def _named(text: str, base: AnyPath, settings_folder: Folder | None = None) -> SavedTokenizer:
+    bundled = bundled_configs().get(text.lower())
+    if bundled and not ((base / text).is_dir() and PlainFolder(base / text).first_of(*VOCABULARY_FILES)):
+        place: AnyPath | HubFolder = HubFolder(read_config(bundled).tokenizer or text, None)
+    else:
+        place = locate(text, base, None, "--tokenizer")
+    if not isinstance(place, HubFolder) and not place.is_dir():
+        return read_tokenizer(PlainFolder(place.parent), place.name, settings_folder)
+    if saved := tokenizer_in(place if isinstance(place, HubFolder) else PlainFolder(place), settings_folder):
+        return saved
+    raise InputError(f"{place} has no tokenizer.json, vocab.json or encoder.json. Give the folder that has one.")

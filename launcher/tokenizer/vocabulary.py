@@ -1,0 +1,38 @@
+"""What the engine knows of a model's tokens."""
+
+from dataclasses import dataclass
+
+from tokenizers import Tokenizer
+
+from launcher.errors import InputError, Option, Part
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    size: int
+    real_size: int  # ids from here on are padding, and are never picked
+    end_tokens: tuple[int, ...]
+    tokenizer: Tokenizer | None
+    start_tokens: tuple[int, ...] = ()  # what the tokenizer puts before a text
+    unread_file: str | None = None  # of the model's own tokenizer, where that is of a kind that we do not read
+
+    def require_tokenizer(self, need: Part) -> Tokenizer:
+        """The tokenizer, or an error which says that `need` cannot do without one."""
+        if self.unread_file:
+            raise InputError(
+                need,
+                f" needs the model's tokenizer, but launch does not read {self.unread_file}. Give it as a "
+                "tokenizer.json with ",
+                Option("tokenizer"),
+                ", or work with token ids.",
+            )
+        if self.tokenizer is None:
+            raise InputError(
+                need,
+                " needs a tokenizer, and none lies with the weights. Name one with ",
+                Option("tokenizer"),
+                " (",
+                Option("tokenizer", "gpt2"),
+                " if the model kept GPT-2's), or work with token ids.",
+            )
+        return self.tokenizer

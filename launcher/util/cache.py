@@ -1,0 +1,72 @@
+"""The disposable files that make later runs start quickly."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+
+MOST_FOLDER_BYTES = 256 << 20
+_SUFFIX = ".launch"
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+def cache_root() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.path.expanduser(os.environ.get("LAUNCH_CACHE_DIR") or f"{home}/launch"))
+
+
+def cache_folder(name: str) -> Path | None:
+    """A folder that only this user can write, since what it holds is executed; None if there can be none."""
+    folder = cache_root() / name
+    try:
+        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700, exist_ok=True)
+        status = folder.stat()
+    except OSError:
+        return None
+    return folder if status.st_uid == os.getuid() and not status.st_mode & 0o022 else None
+
+
+def fingerprint(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
+
+
+@functools.cache
+def source_digest(package: Path) -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")))).hexdigest()
+
+
+def read_cached(folder: Path | None, key: str) -> bytes | None:
+    """None if the entry is missing or damaged."""
+    if folder is None:
+        return None
+    try:
+        stored = (folder / (key + _SUFFIX)).read_bytes()
+    except OSError:
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(folder / (key + _SUFFIX))  # marks it as in use
+    content = stored[_DIGEST_BYTES:]
+    return content if hashlib.sha256(content).digest() == stored[:_DIGEST_BYTES] else None
+
+
+def write_cached(folder: Path | None, key: str, content: bytes) -> None:
+    """Two runs may write at once. A full or read-only disk only makes the next run slower."""
+    if folder is None:
+        return
+    with contextlib.suppress(OSError):
+        _make_room(folder, len(content))
+        with tempfile.NamedTemporaryFile(dir=folder, suffix=_SUFFIX, delete=False) as temporary:
+            temporary.write(hashlib.sha256(content).digest() + content)
+        os.replace(temporary.name, folder / (key + _SUFFIX))
+
+
+def _make_room(folder: Path, size: int) -> None:
+    """Deletes the entries that were used longest ago."""
+    entries = [(path.stat(), path) for path in folder.glob(f"*{_SUFFIX}")]
+    for status, path in sorted(entries, key=lambda entry: entry[0].st_mtime, reverse=True):
+        size += status.st_size
+        if size > MOST_FOLDER_BYTES:
+            path.unlink(missing_ok=True)

@@ -1,0 +1,13 @@
+"""Arithmetic on sizes, and their spelling."""
+
+
+def format_bytes(count: float) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.{0 if count >= 1e7 else 1}f} MB"
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)

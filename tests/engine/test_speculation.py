@@ -1,0 +1,68 @@
+"""Guessing changes no result, and stops when it does not pay."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+
+import launcher
+from launcher.engine import speculative
+from launcher.engine.model import Model
+from launcher.engine.speculative import Proposer, repeated
+from tests.opening import planning
+from tests.tiny import make_tiny, random_prompts
+
+GREEDY = {"temperature": 0, "ignore_eos": True, "max_new_tokens": 300}
+SAMPLED = {"seed": 3, "top_p": 0.9, "top_k": 40, "repetition_penalty": 1.1, "max_new_tokens": 300, "logprobs": True}
+
+
+@pytest.fixture
+def always_guessing(monkeypatch):
+    """A tiny model's steps are too short for guesses to pay."""
+    monkeypatch.setattr(speculative, "_MOST_DEBT", float("inf"))
+
+
+@pytest.mark.parametrize(("family", "mesh"), [("gpt_neo", "data:1"), ("gptj", "data:2,model:2")])
+def test_results_are_the_same_in_every_bit(tmp_path, always_guessing, family, mesh):
+    loaded = launcher.load(make_tiny(tmp_path, family, context=512, window=9), devices="cpu:4", mesh=mesh)
+    cases = [GREEDY, SAMPLED | {"ignore_eos": True}, SAMPLED | {"stop": ["a", "7"]}]
+    for has_sketch, options in itertools.product([False, True], cases if mesh == "data:1" else cases[:1]):
+        model = Model(
+            loaded.executor, loaded.plan, loaded.vocabulary, loaded.defaults, loaded.weight_bytes, loaded.group
+        )
+        model.proposer = proposer = Proposer(model.executor, has_sketch)
+        prompts = random_prompts(0, [200, 1, 30])
+        plain = model.generate(prompts, no_speculation=True, **options)
+        assert proposer.guessed == 0
+        assert model.generate(prompts, **options) == plain
+        if has_sketch and "stop" not in options:  # the sketch is mostly right, and its mistakes are caught
+            assert 0.6 * proposer.guessed < proposer.confirmed <= proposer.guessed - (options is not GREEDY)
+        elif options is GREEDY:
+            assert proposer.confirmed > 0
+
+
+def test_guesses_that_lose_time_become_rare(tmp_path, monkeypatch):
+    model = launcher.load(make_tiny(tmp_path, context=1024))
+    ticks = itertools.count()
+
+    def slow_and_wrong(_tokens, _matches, most):
+        list(itertools.islice(ticks, 10))
+        return [0][:most]
+
+    monkeypatch.setattr(model.executor, "clock", ticks.__next__)
+    monkeypatch.setattr(speculative, "repeated", lambda *asked: slow_and_wrong(*asked) if asked[1] else [])
+    model.generate([[1]], max_new_tokens=1000, seed=0, ignore_eos=True)
+    assert 0 < model.proposer.guessed < 30
+
+
+def test_repeats_are_found_at_their_latest_and_longest():
+    assert repeated([1, 2, 3, 9, 1, 2, 4, 5, 1, 2], [4, 2], 7) == [4, 5]
+    assert repeated([1, 2, 3, 4, 5, 9, 3, 4, 6, 1, 2, 3, 4], [4, 2], 3) == [5, 9, 3]
+    assert repeated([7] * 9, [8], 5) == [7] * 5
+    assert repeated([1, 2], [4, 2], 7) == repeated([1], [2], 7) == []
+
+
+def test_the_sketch_is_left_out_when_memory_is_short():
+    plan = planning("gpt-j-6b", "cpu").candidates[0].plan
+    roomy, tight = (replace(plan, budget=budget * 10**9).draft_model_bytes for budget in (64, 20))
+    assert (roomy, tight) == (pytest.approx(6.2e9, rel=0.02), 0)

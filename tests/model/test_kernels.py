@@ -1,0 +1,168 @@
+"""The CPU kernels against plain JAX, on odd sizes and on other processors' code."""
+
+import platform
+import re
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+from launcher.devices.cpu import usable_cores
+from launcher.loader.quantization import quantize_linear
+from launcher.model.batch import Batch
+from launcher.model.kernels.cpu.calls import CpuKernels
+from launcher.model.kernels.xla.calls import XlaKernels
+from launcher.model.kernels.xla.products import Arithmetic
+from launcher.model.weights import LayerNorm, Linear
+from launcher.storage import PRECISIONS, STORAGES
+from tests.command import ROOT, launch
+from tests.tiny import DTYPES
+
+BOTH = (lambda: CpuKernels(usable_cores()), XlaKernels)
+
+
+def as_linear(kernels, matrix, bias):
+    inputs, outputs = matrix.shape
+    padded = np.pad(bias, (0, kernels.padded_outputs(outputs) - outputs))
+    weight = kernels.lay_out([((0, 0), matrix)], inputs, outputs, matrix.dtype)
+    return Linear(weight, padded, outputs, STORAGES[matrix.dtype.name])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (37, 65), (801, 200)])
+def test_linear_and_look_up(dtype, inputs, outputs):
+    random = np.random.default_rng(inputs)
+    matrix = random.normal(0, inputs**-0.5, (inputs, outputs)).astype(DTYPES[dtype])
+    x, residual, bias = (random.normal(0, 3, s).astype(np.float32) for s in ((20, inputs), (20, outputs), outputs))
+    fast, plain = (
+        (kernels, as_linear(kernels, matrix, bias), jax.jit(kernels.linear, static_argnums=3))
+        for kernels in (kind() for kind in BOTH)
+    )
+    for extras in [(None, None), ("gelu_tanh", residual)]:
+        whole = np.asarray(fast[2](x, fast[1], np.int32([20]), *extras))
+        np.testing.assert_allclose(whole, plain[2](x, plain[1], None, *extras), atol=2e-5)
+        for live in range(14):  # every height of tile gives the same bits
+            np.testing.assert_array_equal(
+                np.asarray(fast[2](x, fast[1], np.int32([live]), *extras))[:live], whole[:live]
+            )
+    np.testing.assert_array_equal(jax.jit(fast[0].look_up)(fast[1], np.arange(outputs)), matrix.T.astype(np.float32))
+
+
+@pytest.mark.parametrize("kind", BOTH, ids=["numba", "jax"])
+@pytest.mark.parametrize(("storage", "dtype"), [("int8", "float32"), ("int8", "bfloat16"), ("int4", "float16")])
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (801, 70)])
+def test_integer_weights_are_within_half_a_step_and_multiply_as_they_read(kind, storage, dtype, inputs, outputs):
+    random, kernels, storage = np.random.default_rng(inputs), kind(), STORAGES[storage]
+    matrix, x = random.normal(size=(inputs, outputs)), random.normal(size=(20, inputs)).astype(np.float32)
+    matrix[:, 0], matrix[:, 1:2], x[0], x[1], x[2, 0] = -3, 0, 7, 0, 1e4  # the largest sums, nothing, and an outlier
+    matrix, bias = matrix.astype(DTYPES[dtype]), random.normal(size=outputs).astype(np.float32)
+    layer = quantize_linear(as_linear(kernels, matrix, bias), storage, kernels)
+
+    read = np.float64(jax.jit(kernels.look_up)(layer, np.arange(outputs))).T[:inputs]
+    for start in range(0, inputs, storage.group):
+        exact = np.float64(matrix[start : start + storage.group])
+        step = np.abs(exact).max(0) / (2 ** (storage.bits - 1) - 0.5)
+        rounding_of_the_scale = np.abs(exact) / 256
+        assert (np.abs(read[start : start + storage.group] - exact) <= 0.502 * step + rounding_of_the_scale).all()
+
+    linear = jax.jit(kernels.linear)
+    whole = np.asarray(linear(x, layer, np.int32([20])))
+    x_steps = np.add.reduceat(np.abs(x), range(0, inputs, 64), 1).max(1) / 32700
+    assert (np.abs(whole - (x @ read + bias)) <= np.outer(x_steps, np.abs(read).sum(0)) / 2 + 1e-3).all()
+    for live in range(14):
+        np.testing.assert_array_equal(np.asarray(linear(x, layer, np.int32([live])))[:live], whole[:live])
+
+
+@pytest.mark.parametrize("native_types", [("bfloat16", "float16"), ("float16",), ("bfloat16",)])
+@pytest.mark.parametrize("storage", STORAGES)
+def test_plain_products_on_every_kind_of_device(native_types, storage):
+    """Exact types keep float32's accuracy, and lossy ones round each operand once. Rows lie outside float16's range."""
+    random, storage = np.random.default_rng(0), STORAGES[storage]
+    matrix = random.normal(size=(200, 9)).astype(DTYPES.get(storage.name, "f"))
+    x = np.float32(random.normal(size=(40, 200)) * 10.0 ** random.integers(-9, 9, (40, 1)))
+    for precision in {"auto", storage.name} & set(PRECISIONS):
+        kernels = XlaKernels(Arithmetic(native_types, precision))
+        layer = as_linear(kernels, matrix, np.zeros(9, "f"))
+        layer = quantize_linear(layer, storage, kernels) if storage.group else layer
+        read = np.float64(kernels.look_up(layer, np.arange(9))).T[:200]
+        for rows in (x[:3], x):
+            errors = np.abs(jax.jit(kernels.linear)(rows, layer, None) - rows @ read) / (np.abs(rows) @ np.abs(read))
+            assert errors.max() < max(2**-21, jax.numpy.finfo(kernels.cache_type).eps / 4)
+
+
+def test_every_float16_widens_exactly():
+    kernels, values = BOTH[0](), np.arange(1 << 16, dtype=np.uint16).view(np.float16)[None]
+    layer = as_linear(kernels, values, np.zeros(1 << 16, np.float32))
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(
+            kernels.linear(np.float32([[1]]), layer, np.int32([1])), values.astype(np.float32)
+        )
+
+
+@pytest.mark.parametrize("width", [1, 13, 768])
+def test_normalize(width):
+    random = np.random.default_rng(width)
+    x, (gain, bias) = random.normal(5, 30, (7, width)).astype(np.float32), random.normal(size=(2, width)).astype("f")
+    fast, plain = (kind().normalize(x, LayerNorm(gain, bias), 1e-5, np.int32([7])) for kind in BOTH)
+    np.testing.assert_allclose(fast, plain, atol=1e-5)
+
+
+@pytest.mark.parametrize(("head_dim", "window", "length"), [(5, 1000, 320), (64, 1, 64), (80, 70, 128)])
+def test_attend_over_random_schedules(head_dim, window, length):
+    random, slots, heads, rows = np.random.default_rng(head_dim), 3, 2, 40
+    kinds = (*BOTH, lambda: XlaKernels(worth_a_branch=0))
+    attends = [jax.jit(kind().attend, static_argnums=(3, 4)) for kind in kinds]
+    caches = [kind().empty_cache(slots, heads, length, head_dim) for kind in kinds]
+    assert not any(np.any(part) for part in jax.tree.leaves(caches))
+    filled = np.zeros(slots, int)
+    for _ in range(40):
+        owners, positions, starts = [], [], [0]
+        for slot in random.permutation(slots)[: random.integers(1, slots + 1)]:
+            count = random.choice([1, 1, 5, 13])
+            filled[slot] *= filled[slot] + count <= 300  # a new sequence takes over the slot
+            owners += [slot] * count
+            positions += range(filled[slot], filled[slot] + count)
+            filled[slot] += count
+            starts.append(len(owners))
+        live, spare = len(owners), rows - len(owners)
+        batch = Batch(
+            None, np.int32(positions + [0] * spare), np.int32(owners + [slots] * spare),
+            np.int32(starts + [live] * (slots + 1 - len(starts))), np.int32([len(starts) - 1]), None, None,
+        )  # fmt: skip
+        qkv = random.normal(0, 1.5, (rows, 3, heads, head_dim)).astype(np.float32)
+        results = [attend(qkv, cache, batch, window, 0.4) for attend, cache in zip(attends, caches, strict=True)]
+        caches = [cache for _, cache in results]
+        for mixed, _ in results[1:]:
+            np.testing.assert_allclose(np.asarray(mixed)[:live], np.asarray(results[0][0])[:live], atol=5e-5)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 processors")
+@pytest.mark.parametrize(
+    ("setup", "settings"),
+    [
+        pytest.param("", {"NUMBA_CPU_NAME": "x86-64", "LAUNCH_THREADS": 5}, id="no AVX, and more threads than cores"),
+        # AVX-512's layout and tiles, which LLVM cuts into whatever vectors this machine has.
+        pytest.param("target.LANES, target.PANEL = 16, 32", {"LAUNCH_THREADS": 1}, id="16 lanes"),
+    ],
+)
+def test_kernels_built_for_another_processor(setup, settings):
+    script = f"from launcher.model.kernels.cpu import target\n{setup}\nimport pytest\nraise SystemExit(pytest.main())"
+    start = [sys.executable, "-c", script]
+    # Attention has the float32 tile too.
+    chosen = "not (another_processor or avx_512 or jax or plain or int8-float32 or look_up and float32)"
+    arguments = [__file__, "-q", "--noconftest", "-p", "no:cacheprovider", "-k", chosen]
+    result = launch(*arguments, start=start, cwd=ROOT, status=None, JAX_PLATFORMS="cpu", **settings)
+    assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="this is an x86 processor")
+def test_the_integer_tile_compiles_for_avx_512():
+    """It names one of that set's instructions itself. The code is only read, since this machine may lack them."""
+    script = """
+from launcher.model.kernels.cpu.native import target_machine
+from launcher.model.kernels.cpu.source.build import build_module
+print(target_machine().emit_assembly(build_module("linear_int8", target_machine())))
+"""
+    processor = {"NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": "+avx512f,+avx512bw"}
+    assert re.search(r"vpmaddwd.*zmm", launch(start=[sys.executable, "-c", script], **processor).stdout)
