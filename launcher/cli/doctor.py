@@ -11,11 +11,12 @@ from typer import Argument, Option
 from launcher.cli import options as shared
 from launcher.cli.console import log, printable
 from launcher.errors import InputError
-from launcher.options import ModelOptions
+from launcher.options import ModelOptions, RunOptions
 
 if TYPE_CHECKING:
     from launcher.devices.host import Host
     from launcher.doctor.result import Result
+    from launcher.preflight.stages import Preflight
 
 _MARKS = {"ok": ("✓", "green"), "warn": ("!", "yellow"), "fail": ("✗", "red")}
 _NAME_WIDTH = 15
@@ -50,14 +51,21 @@ def doctor(
         else ModelOptions(config, checkpoint, step, revision, tokenizer, adapter, generation_config)
     )
     names = checks or []
-    require_known(names, model)
+    require_known(names, has_model=model is not None)
     sysroot()  # a wrong one is bad input, not a finding of every check
     if fix and (not names or "tpu-lock" in names) and remove_leftover():
         log.info("removed the leftover %s", lock_path())
     host = Host()
-    results = examine(host, model, names)
+    preflight = None if model is None else _preflight(model)
+    results = examine(host, preflight, names)
     statuses = _print_json(host, results) if as_json else _print_report(results)
     sys.exit(1 if statuses["fail"] else 0)
+
+
+def _preflight(model: ModelOptions) -> "Preflight":
+    from launcher.preflight.stages import Preflight  # it imports NumPy, which the checks of a machine do without
+
+    return Preflight(model, RunOptions())
 
 
 def _print_json(host: "Host", results: Iterable[tuple[str, "Result"]]) -> Counter[str]:

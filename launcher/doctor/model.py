@@ -2,24 +2,27 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from launcher.devices.host import Host
+from launcher.doctor.memory import fit_on
 from launcher.doctor.result import Result
 from launcher.mesh.planner import rank_meshes
 from launcher.mesh.shapes import Work
-from launcher.preflight.admission import fit_on
-from launcher.preflight.stages import Preflight
 from launcher.util.sizes import format_bytes
 
+if TYPE_CHECKING:
+    from launcher.preflight.stages import Preflight
 
-def check_config(preflight: Preflight, _host: Host) -> Result:
+
+def check_config(preflight: "Preflight", _host: Host) -> Result:
     spec = preflight.config.spec
     return Result(
         "ok", f"{spec.family}: {spec.layers} layers, {spec.heads} heads, width {spec.width}, context {spec.context}"
     )
 
 
-def check_checkpoint(preflight: Preflight, _host: Host) -> Result:
+def check_checkpoint(preflight: "Preflight", _host: Host) -> Result:
     checkpoint = preflight.source.checkpoint
     preflight.sampling_defaults  # noqa: B018 - it lies with the weights, and a prediction would refuse it
     if not checkpoint.is_downloaded():
@@ -31,7 +34,7 @@ def check_checkpoint(preflight: Preflight, _host: Host) -> Result:
     return Result("ok", f"{checkpoint}: all {len(tensors)} tensors have the right shapes, {format_bytes(size)}")
 
 
-def check_tokenizer(preflight: Preflight, _host: Host) -> Result:
+def check_tokenizer(preflight: "Preflight", _host: Host) -> Result:
     vocabulary = preflight.vocabulary
     if vocabulary.unread_file:
         summary = f"launch does not read {vocabulary.unread_file}, so prompts must be token ids"
@@ -46,7 +49,7 @@ def check_tokenizer(preflight: Preflight, _host: Host) -> Result:
     return Result("ok", f"{count} tokens, for the model's {vocabulary.size}")
 
 
-def check_fit(preflight: Preflight, host: Host) -> Result:
+def check_fit(preflight: "Preflight", host: Host) -> Result:
     demand = preflight.demand(Work(1, preflight.context), fetch=False)
     fit_on(host, host.devices, replace(demand, work=Work(1, 1)))
     best = rank_meshes(demand, host.devices)[0]
@@ -59,7 +62,7 @@ def check_fit(preflight: Preflight, host: Host) -> Result:
     )
 
 
-MODEL_CHECKS: dict[str, Callable[[Preflight, Host], Result]] = {
+MODEL_CHECKS: dict[str, Callable[["Preflight", Host], Result]] = {
     "config": check_config,
     "checkpoint": check_checkpoint,
     "tokenizer": check_tokenizer,

@@ -10,10 +10,9 @@ from launcher.devices.device import Device
 from launcher.devices.host import Host
 from launcher.devices.request import DeviceRequest
 from launcher.doctor.gate import admit
-from launcher.doctor.gpu import describe_users
+from launcher.doctor.memory import fit_on
 from launcher.errors import BusyError, DeviceError
-from launcher.mesh.fit import fitting_plan
-from launcher.mesh.planner import Demand, Plan
+from launcher.mesh.planner import Plan
 from launcher.mesh.shapes import Work
 from launcher.preflight.stages import Preflight
 
@@ -74,15 +73,3 @@ def on_free_devices(preflight: Preflight, use: Callable[[Host, tuple[Device, ...
         for notice in admission.notices:
             log.warning("%s", notice)
         return result
-
-
-def fit_on(host: Host, devices: tuple[Device, ...], demand: Demand) -> Plan:
-    """Raises BusyError if only other processes' memory is in the way."""
-    try:
-        return fitting_plan(demand, devices).plan
-    except DeviceError as error:
-        cards = [host.nvidia.visible[device.index] for device in devices if device.backend == "cuda"]
-        if not any(card.users for card in cards):
-            raise
-        fitting_plan(demand, [replace(each, free_bytes=each.memory_bytes) for each in devices])
-        raise BusyError(f"{describe_users(cards)}\n{error}\n--wait SECONDS waits for the memory.") from None
