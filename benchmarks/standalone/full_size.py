@@ -1,23 +1,21 @@
 """Writes a random GPT-J-6B as 8 slim shards and a GPT-Neo 2.7B as Mesh TensorFlow does, then predicts and converts.
 
-Run it from the clone as `python benchmarks/full_size.py FOLDER`. It needs 25 GB there, and 15 GB of memory.
+It needs 25 GB in the folder, and 15 GB of memory.
 """
 
 import os
 import re
 import shutil
 import subprocess
-import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from measured import launch
-from random_models import random_tensors, shape_of, write_shards
 
-sys.path.append(str(Path(__file__).resolve().parent.parent))
-
+from benchmarks.common.arguments import parser_with_folder
+from benchmarks.common.measured import launch
+from benchmarks.common.random_models import random_tensors, shape_of, write_shards
 from launcher.checkpoints.layouts.naming import huggingface_tensors
 from launcher.config.files import read_config
 from tests.originals import NEO_2_7B, mesh_tensorflow_variables, write_bundle, write_json
@@ -55,14 +53,14 @@ def seconds_to_read(files: list[Path]) -> float:
 
 
 def seconds_to_copy(size: int) -> float:
-    """Into fresh memory, as loading must."""
+    """The time to copy into fresh memory, as loading must."""
     started, piece = time.perf_counter(), np.ones(1 << 28, np.uint8)
     copies = [piece.copy() for _ in range(size >> 28)]
     return (time.perf_counter() - started) * size / (len(copies) << 28)
 
 
 def seconds_to_duplicate(files: list[Path], copy: Path) -> float:
-    """From the disk and onto it, as converting must."""
+    """The time to copy from the disk and onto it, as converting must."""
     evict(files)
     started = time.perf_counter()
     with copy.open("wb") as written:
@@ -91,11 +89,12 @@ def measure(label: str, folder: Path) -> None:
     )
 
 
-if __name__ == "__main__":
+def main() -> None:
+    scratch = parser_with_folder(__doc__).parse_args().folder / "launch-full-size"
     print("| Checkpoint | Size | Reading | Copying | Loading | Peak memory | Tokens/s | Duplicating | To safetensors |")
     print("|---" * 9 + "|")
     for label, write in (("GPT-J-6B, 8 slim shards", write_gpt_j), ("GPT-Neo 2.7B, Mesh TensorFlow", write_gpt_neo)):
-        (scratch := Path(sys.argv[1]) / "launch-full-size").mkdir()
+        scratch.mkdir()
         try:
             write(scratch)
             measure(label, scratch)

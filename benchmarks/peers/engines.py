@@ -1,6 +1,6 @@
 """Each engine behind one `generate(job)` on token ids.
 
-Run as `engines.py ENGINE MODEL THREADS PRECISION SPECULATES`, it answers each JSON job on standard input with one line.
+Run with the arguments ENGINE MODEL THREADS PRECISION SPECULATES, it writes one line for each JSON job that it reads.
 """
 
 import json
@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 TEMPERATURE, TOP_P, BATCH = 0.9, 0.9, 16
-GUESSES = 7  # for the peers' own lookup
+DRAFT_TOKENS = 7  # for the peers' own lookup
 
 Prompts = list[list[int]]
 
@@ -61,7 +61,7 @@ def transformers(setup: Setup) -> Generate:
         width = max(map(len, prompts))
         ids = torch.tensor([[-1] * (width - len(prompt)) + prompt for prompt in prompts])
         options = {"temperature": TEMPERATURE, "top_p": TOP_P, "top_k": 0} if job.sampled else {}
-        options |= {"prompt_lookup_num_tokens": GUESSES} if setup.speculates else {}
+        options |= {"prompt_lookup_num_tokens": DRAFT_TOKENS} if setup.speculates else {}
         options |= {"eos_token_id": job.end_tokens, "pad_token_id": job.end_tokens[0]} if job.end_tokens else {}
         with torch.inference_mode():
             made = loaded.generate(
@@ -102,7 +102,7 @@ def ctranslate2(setup: Setup) -> Generate:
 
 
 def _openvino_settings(setup: Setup) -> dict[str, object]:
-    """In 8 bits it keeps its defaults, which also round the activations and the cache."""
+    """OpenVINO's settings. In 8 bits it keeps its defaults, which also round the activations and the cache."""
     exact = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
     return {"INFERENCE_NUM_THREADS": setup.threads} | (exact if setup.precision == "float32" else {})
 
@@ -119,7 +119,7 @@ def openvino(setup: Setup) -> Generate:
         ids = np.array(job.prompts, np.int64)
         inputs = openvino_genai.TokenizedInputs(ov.Tensor(ids), ov.Tensor(np.ones_like(ids)))
         options = {"temperature": TEMPERATURE, "top_p": TOP_P} if job.sampled else {}
-        options |= {"num_assistant_tokens": GUESSES, "max_ngram_size": 3} if setup.speculates else {}
+        options |= {"num_assistant_tokens": DRAFT_TOKENS, "max_ngram_size": 3} if setup.speculates else {}
         return loaded.generate(
             inputs, max_new_tokens=job.count, ignore_eos=True, do_sample=job.sampled, **options
         ).tokens
@@ -145,7 +145,7 @@ def openvino_refilling(setup: Setup) -> Generate:
 
 
 def llama_cpp(setup: Setup) -> Generate:
-    """With its default float16 cache, which is in its favour."""
+    """llama.cpp with its default float16 cache, which is in its favour."""
     import llama_cpp as llama
     import numpy as np
     from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
@@ -153,7 +153,7 @@ def llama_cpp(setup: Setup) -> Generate:
     llama.llama_backend_init()
     loaded = llama.llama_model_load_from_file(setup.model.encode(), llama.llama_model_default_params())
     size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(loaded))
-    batch, contexts, lookup = llama.llama_batch_init(2048, 0, 1), {}, LlamaPromptLookupDecoding(3, GUESSES)
+    batch, contexts, lookup = llama.llama_batch_init(2048, 0, 1), {}, LlamaPromptLookupDecoding(3, DRAFT_TOKENS)
     sampler = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
     for stage in (
         llama.llama_sampler_init_temp(TEMPERATURE),
@@ -179,9 +179,12 @@ def llama_cpp(setup: Setup) -> Generate:
 
     def speculate(context: object, tokens: list[int], longest: int) -> list[int]:
         while len(tokens) < longest:
-            guesses = lookup(np.array(tokens, np.intc)).tolist()
-            picked = step(context, [[tokens[-1], *guesses]], len(tokens) - 1, False, 1 + len(guesses))
-            right = next((index for index, guess in enumerate(guesses) if guess != picked[index]), len(guesses))
+            draft_tokens = lookup(np.array(tokens, np.intc)).tolist()
+            picked = step(context, [[tokens[-1], *draft_tokens]], len(tokens) - 1, False, 1 + len(draft_tokens))
+            right = next(
+                (index for index, draft_token in enumerate(draft_tokens) if draft_token != picked[index]),
+                len(draft_tokens),
+            )
             tokens += picked[: right + 1]
             llama.llama_memory_seq_rm(llama.llama_get_memory(context), 0, len(tokens) - 1, -1)
         return tokens[:longest]
@@ -230,14 +233,14 @@ def peak_bytes() -> int:
 
 
 def serve(engine: str, model: str, threads: str, precision: str, speculates: str) -> None:
-    answers = os.fdopen(os.dup(1), "w")
+    responses = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # engines print
     generate = globals()[engine](Setup(model, int(threads), precision, speculates == "True"))
     for line in sys.stdin:
         job, started = Job(**json.loads(line)), time.perf_counter()
         tokens = generate(job)
-        answer = {"seconds": time.perf_counter() - started, "tokens": tokens, "peak_bytes": peak_bytes()}
-        print(json.dumps(answer), file=answers, flush=True)
+        response = {"seconds": time.perf_counter() - started, "tokens": tokens, "peak_bytes": peak_bytes()}
+        print(json.dumps(response), file=responses, flush=True)
 
 
 if __name__ == "__main__":

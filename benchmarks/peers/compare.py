@@ -1,19 +1,18 @@
 """Times launch beside other engines in one run, and prints a Markdown table. docs/performance.md has the method."""
 
-import argparse
 import contextlib
 import sys
 import time
 from collections import defaultdict
 from dataclasses import replace
 from itertools import islice
-from pathlib import Path
 from statistics import fmean, median
 
-from engines import Job
-from entrants import SAME_SHAPE, Entrant, token_stream
-from limits import Limits
-
+from benchmarks.common.arguments import parser_with_text
+from benchmarks.common.inputs import token_stream
+from benchmarks.common.limits import Limits
+from benchmarks.peers.engines import Job
+from benchmarks.peers.entrants import SAME_SHAPE, Entrant
 from launcher.cli.workloads import WORKLOADS, Workload
 from launcher.devices.cpu import cpu_devices, instruction_set, usable_cores
 
@@ -34,7 +33,7 @@ def field_for(model: str, precision: str) -> list[Entrant]:
 
 
 def takes_part(entrant: Entrant, work: Workload) -> bool:
-    """Nobody guesses in a full batch, and the peers' lookup finds little in sampled text."""
+    """Whether it runs this workload. Nobody speculates in a full batch, and the peers gain little in sampled text."""
     return not entrant.speculates or work == DECODE or (work == SAMPLED and entrant.engine == "launch")
 
 
@@ -50,8 +49,7 @@ def start_cells(entrant: Entrant, prompt: list[int]) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path, help='JSON lines with a "text" each, such as LAMBADA\'s test set')
+    parser = parser_with_text(__doc__)
     parser.add_argument("--model", default="gpt-neo-125m", choices=["gpt-neo-125m", "gpt2", "gpt2-medium"])
     parser.add_argument("--precision", default="float32", choices=["float32", "int8"])
     parser.add_argument("--rounds", type=int, default=5)
@@ -73,14 +71,18 @@ def main() -> None:
                     if not round_number and entrant.engine == "transformers":  # slow, and soon warm
                         asks[entrant](Job(prompts, 2, work == SAMPLED))
                         continue
-                    answer = asks[entrant](Job(prompts, work.new_tokens, work == SAMPLED))
-                    assert [len(each) for each in answer["tokens"]] == [work.new_tokens] * work.prompts, entrant
-                    ours = ours or answer["tokens"]
-                    agreeing[entrant] += map(list.__eq__, ours, answer["tokens"]) if work != SAMPLED else []
-                    seconds[entrant, work] += [answer["seconds"]] * bool(round_number)
+                    response = asks[entrant](Job(prompts, work.new_tokens, work == SAMPLED))
+                    assert [len(each) for each in response["tokens"]] == [work.new_tokens] * work.prompts, entrant
+                    ours = ours or response["tokens"]
+                    if work != SAMPLED:
+                        agreeing[entrant] += [
+                            own == theirs for own, theirs in zip(ours, response["tokens"], strict=True)
+                        ]
+                    if round_number:
+                        seconds[entrant, work].append(response["seconds"])
             print(f"round {round_number} of {arguments.rounds}", file=sys.stderr)
 
-    # The median passes over the machine's stalls. But what guesses gain differs by prompt, so there every one counts.
+    # The median passes over the machine's stalls. Speculation's gain differs by prompt, so there every one counts.
     rates = {
         (entrant, work): work.counted_tokens / (fmean if entrant.speculates else median)(times)
         for (entrant, work), times in seconds.items()
@@ -104,7 +106,3 @@ def main() -> None:
             )
             leads.append(f"**{rates[ours[-1], work] / max(rates[peer, work] for peer in theirs):.2f}x**")
         print(f"| **launch over the best peer{label}** | {' | '.join(leads)} | | | |")
-
-
-if __name__ == "__main__":
-    main()

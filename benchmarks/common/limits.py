@@ -73,7 +73,7 @@ class Limits:
         self._shares = [np.ones((1 << 28) // self._cores // 4 * 4, np.int64) for _ in range(self._cores)]  # 2 GiB
 
     def bandwidth(self) -> float:
-        """Bytes a second just now, by the better of two ways to read."""
+        """The bytes read in a second just now, by the better of two ways to read."""
         reads = (read_one_stream, read_four_streams)
         seconds = min(median(seconds_on_every_core(read, self._shares) for _ in range(5)) for read in reads)
         return sum(share.nbytes for share in self._shares) / seconds

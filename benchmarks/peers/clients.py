@@ -1,12 +1,10 @@
 """16 clients at once on `launch serve`, beside the engine alone and llama.cpp's server."""
 
-import argparse
 import asyncio
 import contextlib
 import json
 import socket
 import subprocess
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -15,13 +13,12 @@ from pathlib import Path
 
 import aiohttp
 import numpy as np
-from entrants import HERE, gguf_of, token_stream
 
 import launcher
+from benchmarks.common.arguments import parser_with_text
+from benchmarks.common.inputs import token_stream
+from benchmarks.peers.entrants import gguf_of
 from launcher.devices.cpu import usable_cores
-
-sys.path.append(str(HERE.parent))
-
 from tests.serving import Server, serving
 
 CLIENTS, REQUESTS, PROMPT_TOKENS, NEW_TOKENS = 16, 48, 32, 64
@@ -68,8 +65,7 @@ async def load(url: str, prompts: list[list[int]]) -> tuple[list[str], list[floa
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path)
+    parser = parser_with_text(__doc__)
     parser.add_argument("--model", default="gpt2")
     parser.add_argument("--llama-server", type=Path, help="the program, compiled for this machine")
     parser.add_argument("--rounds", type=int, default=4)
@@ -92,8 +88,9 @@ def main() -> None:
                 started = time.perf_counter()
                 texts, own_waits = asyncio.run(load(server.url, prompts))
                 seconds[label].append(time.perf_counter() - started)
-                waits[label] += own_waits if number else []
-                same[label] += map(str.__eq__, texts, expected)
+                if number:
+                    waits[label] += own_waits
+                same[label] += [text == wanted for text, wanted in zip(texts, expected, strict=True)]
     print("| Engine | Tokens/s | First token, median | 99th percentile | Same text |\n" + "|---" * 5 + "|")
     for label, times in seconds.items():
         cells = [""] * 3
@@ -101,7 +98,3 @@ def main() -> None:
             cells = [f"{wait:.2f} s" for wait in np.percentile(waits[label], [50, 99])]
             cells.append(f"{sum(same[label])} of {len(same[label])}")
         print(f"| {label} | {REQUESTS * NEW_TOKENS / np.mean(times[1:]):.0f} | {' | '.join(cells)} |")
-
-
-if __name__ == "__main__":
-    main()

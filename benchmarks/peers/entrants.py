@@ -1,4 +1,4 @@
-"""The engines as processes, each with the model in its own format, and the text that they are given."""
+"""The engines as processes, each with the model in its own format."""
 
 import contextlib
 import json
@@ -10,14 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from engines import Job
-
+from benchmarks import ROOT
+from benchmarks.common.inputs import folder_of
+from benchmarks.peers.engines import Job
 from launcher.devices.cpu import usable_cores
-from launcher.options import ModelOptions, RunOptions
-from launcher.preflight.stages import Preflight
 
-HERE = Path(__file__).resolve().parent
-PEERS = HERE / ".peers"
+PEERS = ROOT / "benchmarks/.peers"
 PEER_PYTHON = PEERS / "run/bin/python"
 SAME_SHAPE = {"gpt-neo-125m": "gpt2"}  # for engines that cannot run GPT-Neo
 QUIET = {**os.environ, "CI": "true", "HF_HUB_OFFLINE": "1"}  # CI turns OpenVINO's telemetry off
@@ -45,22 +43,25 @@ class Entrant:
     @contextlib.contextmanager
     def running(self, path: object) -> Iterator[Ask]:
         python = sys.executable if self.engine == "launch" else PEER_PYTHON
-        command = map(
-            str, [python, HERE / "engines.py", self.engine, path, usable_cores(), self.precision, self.speculates]
-        )
+        setup = self.engine, path, usable_cores(), self.precision, self.speculates
+        command = [python, "-m", "benchmarks.peers.engines", *map(str, setup)]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         with (
             (PEERS / "log").open("a") as log,
-            subprocess.Popen(list(command), stdin=-1, stdout=-1, stderr=log, text=True, env=QUIET) as process,
+            subprocess.Popen(command, **pipes, stderr=log, text=True, env=QUIET, cwd=ROOT) as process,
         ):
 
             def ask(job: Job) -> dict[str, Any]:
                 print(json.dumps(vars(job)), file=process.stdin, flush=True)
-                return json.loads(process.stdout.readline() or sys.exit(f"{self.label} failed: see {log.name}"))
+                line = process.stdout.readline()
+                if not line:
+                    sys.exit(f"{self.label} failed: see {log.name}")
+                return json.loads(line)
 
             yield ask
 
     def converted(self) -> object:
-        """What the engine loads."""
+        """The model in the form that the engine loads."""
         model, is_int8 = self.model, self.precision == "int8"
         if self.engine.startswith("openvino"):
             export = PEERS / "export/bin/optimum-cli", "export", "openvino", "--task", "text-generation-with-past"
@@ -74,14 +75,6 @@ class Entrant:
         return folder_of(model) if self.engine == "transformers" else model
 
 
-def _preflight(model: str) -> Preflight:
-    return Preflight(ModelOptions(model), RunOptions(devices="cpu"))
-
-
-def folder_of(model: str) -> Path:
-    return next(iter(_preflight(model).tensors.values())).file.parent
-
-
 def gguf_of(model: str, dtype: str) -> Path:
     convert = sys.executable, "-m", "launcher", "convert", "--config", model, "--to", "gguf", "--dtype", dtype
     return _once(f"{model}-{dtype}.gguf", *convert, "--output")
@@ -90,22 +83,7 @@ def gguf_of(model: str, dtype: str) -> Path:
 def _once(name: str, *command: Any) -> Path:
     """Runs a converter, whose last argument is the output."""
     if not (path := PEERS / name).exists():
-        subprocess.run(
-            [*command, sequence := path.with_name(f"draft-{name}")], env=QUIET, stdout=sys.stderr, check=True
-        )
-        sequence.rename(path)
+        partial = path.with_name(f"partial-{name}")
+        subprocess.run([*command, partial], env=QUIET, stdout=sys.stderr, check=True)
+        partial.rename(path)
     return path
-
-
-def passages(path: Path) -> list[str]:
-    with path.open(encoding="utf-8") as file:
-        return [json.loads(line)["text"] for line in file]
-
-
-def tokenizer_of(model: str) -> Any:
-    return _preflight(model).vocabulary.require_tokenizer("the benchmark")
-
-
-def token_stream(path: Path, model: str) -> Iterator[int]:
-    tokenizer = tokenizer_of(model)
-    return (token for text in passages(path) for token in tokenizer.encode(text).ids)

@@ -1,5 +1,6 @@
 """Times discovery among 2,000 processes, and the commands that should answer at once."""
 
+import argparse
 import contextlib
 import os
 import subprocess
@@ -41,6 +42,7 @@ def mock_tpu_host(root: Path) -> None:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     print("| What | Time |\n|---|---|")
     report("`launch --help`", command("--help"))
     report("`launch doctor`", command("doctor"))
@@ -51,7 +53,3 @@ def main() -> None:
         report("Discovery and a run's checks, among 2,000 processes", lambda: admit(Host(), DeviceRequest()))
         mock_tpu_host(Path(stack.enter_context(tempfile.TemporaryDirectory())))
         report("The same on a mock TPU host, with every open file searched", lambda: admit(Host(), DeviceRequest()))
-
-
-if __name__ == "__main__":
-    main()

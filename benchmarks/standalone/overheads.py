@@ -1,22 +1,22 @@
 """What sampling and streaming cost beside greedy decoding, and how long the very first run takes."""
 
 import os
-import sys
 import tempfile
 import time
 from itertools import islice
-from pathlib import Path
-from statistics import median
 
-from entrants import token_stream
-from measured import launch
+import numpy as np
 
 import launcher
+from benchmarks.common.arguments import parser_with_text
+from benchmarks.common.inputs import token_stream
+from benchmarks.common.measured import launch
 
 MODEL, ROUNDS = "gpt-neo-125m", 15
 
 
-def main(text: Path) -> None:
+def main() -> None:
+    text = parser_with_text(__doc__).parse_args().text
     model, tokens = launcher.load(MODEL, devices="cpu"), token_stream(text, MODEL)
     plain = {"max_new_tokens": 64, "ignore_eos": True, "no_speculation": True}
     ways = {
@@ -32,14 +32,11 @@ def main(text: Path) -> None:
             seconds[name].append(time.perf_counter() - started)
     greedy = seconds.pop("greedy")
     for name, own in seconds.items():
-        print(f"{name}: {median(map(float.__truediv__, own[1:], greedy[1:])) - 1:+.1%}")
+        ratios = np.divide(own[1:], greedy[1:])
+        print(f"{name}: {np.median(ratios) - 1:+.1%}")
 
     with tempfile.TemporaryDirectory() as empty:
         os.environ["LAUNCH_CACHE_DIR"] = empty
         for label in ("First", "Second"):
             run = launch("predict", "--config", MODEL, "--devices", "cpu", "--max-new-tokens", 1, "The keeper said")
             print(f"{label} run, to its first token and exit: {run.seconds:.1f} s")
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

@@ -1,4 +1,4 @@
-"""Our side of gpu.py: one measurement of one model, in this process."""
+"""Our side of the GPU run: one measurement of one model, in this process."""
 
 import argparse
 import json
@@ -9,8 +9,8 @@ from statistics import median
 
 import ml_dtypes
 import numpy as np
-from random_models import decode_bytes, loaded, random_tensors, shape_of, transformers_model
 
+from benchmarks.common.random_models import decode_bytes, loaded, random_tensors, shape_of, transformers_model
 from launcher.cli.workloads import Workload
 from launcher.devices.cpu import cpu_devices
 from launcher.devices.device import Device
@@ -25,7 +25,7 @@ WORKLOADS = Workload("decode", 1, 32, 128), Workload("batch", 64, 128, 128), Wor
 
 
 def seconds_of(work: Callable[[], object], runs: int) -> float:
-    """After one run that compiles."""
+    """The median time of the work, after one run that compiles."""
     times = []
     for _ in range(runs + 1):
         started = time.perf_counter()

@@ -1,10 +1,9 @@
 """The planner's memory estimate beside the measured peak, and its own speed on the configs given as arguments."""
 
-import sys
+import argparse
 import time
 
-from measured import launch, prompt_lines
-
+from benchmarks.common.measured import launch, prompt_lines
 from launcher.legacy.planning import Planning
 from launcher.options import ModelOptions, RunOptions
 from launcher.preflight.stages import Preflight
@@ -31,10 +30,14 @@ def seconds_to_plan(config: str, count: int) -> float:
     return time.perf_counter() - started
 
 
-if __name__ == "__main__":
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("configs", nargs="*")
+    configs = parser.parse_args().configs
     print("| Model | Batch and context | Estimate | Measured peak | Error |\n" + "|---" * 5 + "|")
     for model in ("gpt-neo-125m", "gpt2-medium"):
         for batch, context in ((1, 128), (1, 1024), (32, 512)):
             compare_memory(model, batch, context)
-    if times := [seconds_to_plan(config, count) for config in sys.argv[1:] for count in (*range(1, 17), 256)]:
+    times = [seconds_to_plan(config, count) for config in configs for count in (*range(1, 17), 256)]
+    if times:
         print(f"\nThe slowest of {len(times)} plans took {1000 * max(times):.0f} ms.")

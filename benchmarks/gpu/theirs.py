@@ -1,11 +1,12 @@
-"""The other side of gpu.py: transformers decoding one prompt in bfloat16, plain and compiled with a static cache."""
+"""Their side of the GPU run: transformers decoding one prompt in bfloat16, eager and compiled."""
 
 import json
 import sys
 
 import torch
-from gpu_ours import WORKLOADS, seconds_of
-from random_models import shape_of, transformers_model
+
+from benchmarks.common.random_models import shape_of, transformers_model
+from benchmarks.gpu.ours import WORKLOADS, seconds_of
 
 name, rehearse = sys.argv[1], "--rehearse" in sys.argv
 spec = shape_of(name, small=rehearse)

@@ -1,22 +1,17 @@
 """Loads a server of its own on loopback with good, malformed and abandoned requests, and with bursts past its queue."""
 
-import argparse
 import asyncio
 import json
 import random
-import sys
 import time
 from collections import Counter
 from itertools import islice
-from pathlib import Path
 
 import aiohttp
-from entrants import HERE, token_stream
 
 import launcher
-
-sys.path.append(str(HERE.parent))
-
+from benchmarks.common.arguments import parser_with_text
+from benchmarks.common.inputs import token_stream
 from tests.serving import Server, serving
 
 CLIENTS, QUEUE, BURST, SECONDS_BETWEEN_BURSTS = 12, 32, 100, 30
@@ -36,8 +31,8 @@ class Soak:
         if response.status != 200:
             self.outcomes[f"status {response.status}"] += 1
             return
-        answers = [event.removeprefix("data: ") for event in content.split("\n\n")[:-2]] if stream else [content]
-        text = "".join(json.loads(answer)["choices"][0]["text"] for answer in answers)
+        bodies = [event.removeprefix("data: ") for event in content.split("\n\n")[:-2]] if stream else [content]
+        text = "".join(json.loads(each)["choices"][0]["text"] for each in bodies)
         self.outcomes["right" if text == expected else "WRONG"] += 1
 
     async def client(self, session: aiohttp.ClientSession) -> None:
@@ -63,8 +58,7 @@ class Soak:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path)
+    parser = parser_with_text(__doc__)
     parser.add_argument("--model", default="gpt-neo-125m")
     parser.add_argument("--seconds", type=float, default=600)
     arguments = parser.parse_args()
@@ -74,10 +68,7 @@ def main() -> None:
         (alone,) = model.generate([prompt], max_new_tokens=count, **settings)
         cases.append(({"prompt": prompt, "max_tokens": count, **settings}, alone.text))
     with serving(arguments.model, "--max-queue", QUEUE) as server:
-        asyncio.run((soak := Soak(server, cases, arguments.seconds)).run())
+        soak = Soak(server, cases, arguments.seconds)
+        asyncio.run(soak.run())
         server.wait_for("launch_completions_running", lambda count: count == 0)
     print(f"{dict(sorted(soak.outcomes.items()))}\nMB after each burst: {soak.memory}")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,10 +1,9 @@
 """Times each command and Python call on a small and a large input, and checks how they grow at ten times the size.
 
-Run it from the clone as `python benchmarks/commands.py FOLDER [commands|python|growth]...`. It needs 5 GB there.
+It needs 5 GB in the folder.
 """
 
 import shutil
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -12,12 +11,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from measured import ScheduledChunk, launch, prompt_lines
-from random_models import shape_of, write_shards
-
-sys.path.append(str(Path(__file__).resolve().parent.parent))
 
 import launcher
+from benchmarks.common.arguments import parser_with_folder
+from benchmarks.common.measured import Measurement, launch, prompt_lines
+from benchmarks.common.random_models import shape_of, write_shards
 from tests.serving import serving
 
 SMALL, LARGE = "gpt2", "gpt2-medium"
@@ -29,12 +27,12 @@ def write_gpt_j(folder: Path, shards: int, **sizes: int) -> Path:
     return write_shards(folder, replace(spec, mlp_width=4 * spec.width), shards)
 
 
-def warm(*arguments: object) -> ScheduledChunk:
+def warm(*arguments: object) -> Measurement:
     """The better of two runs, of which the first may compile."""
     return min((launch(*arguments) for _ in range(2)), key=lambda run: run.seconds)
 
 
-def cell(run: ScheduledChunk) -> str:
+def cell(run: Measurement) -> str:
     return f"{run.seconds:.1f} s, {run.peak_bytes / 1e6:,.0f} MB"
 
 
@@ -50,7 +48,8 @@ def seconds_to_listen(config: str) -> float:
 
 def commands(folder: Path) -> None:
     print("| Command | Small | Large |\n|---|---|---|")
-    models, output = (SMALL, LARGE), ("--output", folder / "converted")
+    models = SMALL, LARGE
+    converted = folder / "converted"
     row("`doctor --config`", *(cell(warm("doctor", "--config", name)) for name in models))
     plans = ("--config", SMALL), ("--config", "gpt-j-6b", "--devices", "tpu-v3-2048", "--batch", 4096)
     row("`plan`", *(cell(warm("plan", *arguments)) for arguments in plans))
@@ -62,14 +61,17 @@ def commands(folder: Path) -> None:
     for target in ("safetensors", "orbax", "gguf", "gguf --dtype float16", "gguf --dtype q8_0", "mtj --shards 1"):
         runs = []
         for name in gpt_js if "mtj" in target else models:
-            runs.append(cell(launch("convert", "--config", name, "--to", *target.split(), *output)))
-            (shutil.rmtree if output[1].is_dir() else Path.unlink)(output[1])
+            runs.append(cell(launch("convert", "--config", name, "--to", *target.split(), "--output", converted)))
+            if converted.is_dir():
+                shutil.rmtree(converted)
+            else:
+                converted.unlink()
         row(f"`convert --to {target}`", *runs)
 
 
 def python(_folder: Path) -> None:
     def timed(call: Callable[[int], object]) -> str:
-        """The second call, on other text."""
+        """The time of the second call, on other text."""
         call(0)
         started = time.perf_counter()
         call(1)
@@ -95,9 +97,9 @@ def python(_folder: Path) -> None:
 
 
 def growth(folder: Path) -> None:
-    """On a narrow model, so that bookkeeping shows."""
+    """Prints the growth of time and memory on a narrow model, so that bookkeeping shows."""
 
-    def runs(name: str, layers: int = 12, shards: int = 8, prompts: int = 1) -> dict[str, ScheduledChunk]:
+    def runs(name: str, layers: int = 12, shards: int = 8, prompts: int = 1) -> dict[str, Measurement]:
         model = write_gpt_j(folder / name, shards, layers=layers, heads=80, width=320, vocab_size=800)
         ids = prompt_lines(np.random.default_rng(0).integers(800, size=(prompts, 8)).tolist())
         predict = "predict", "--config", model, "--prompts", "-", "--max-new-tokens", 2
@@ -118,8 +120,11 @@ def growth(folder: Path) -> None:
             row(f"{usual} {grown}", command, cell(one), cell(ten), *ratios)
 
 
-if __name__ == "__main__":
+def main() -> None:
     parts = {part.__name__: part for part in (commands, python, growth)}
-    for name in sys.argv[2:] or parts:
-        with tempfile.TemporaryDirectory(dir=sys.argv[1]) as scratch:
+    parser = parser_with_folder(__doc__)
+    parser.add_argument("parts", nargs="*", help=f"default: all of {', '.join(parts)}")
+    arguments = parser.parse_args()
+    for name in arguments.parts or parts:
+        with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:
             parts[name](Path(scratch))

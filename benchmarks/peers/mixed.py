@@ -2,18 +2,20 @@
 
 import json
 import random
-import sys
 import tempfile
 from pathlib import Path
 
-from engines import Job
-from entrants import Entrant, passages, tokenizer_of
-from measured import launch, prompt_lines
+from benchmarks.common.arguments import parser_with_text
+from benchmarks.common.inputs import passages, tokenizer_of
+from benchmarks.common.measured import launch, prompt_lines
+from benchmarks.peers.engines import Job
+from benchmarks.peers.entrants import Entrant
 
 MODEL, PROMPTS, MOST_TOKENS = "gpt-neo-125m", 200, 128
 
 
-def main(text: Path) -> None:
+def main() -> None:
+    text = parser_with_text(__doc__).parse_args().text
     tokenizer, chance = tokenizer_of(MODEL), random.Random(0)
     encoded = [tokenizer.encode(passage).ids for passage in passages(text)[: PROMPTS + 20]]
     prompts = [tokens[: chance.randint(4, len(tokens))] for tokens in encoded]
@@ -35,12 +37,7 @@ def main(text: Path) -> None:
     for entrant in (Entrant("openvino_refilling", MODEL), Entrant("transformers", MODEL)):
         with entrant.running(entrant.converted()) as ask:
             ask(Job(warm_up, 2, end_tokens=ends))
-            answer = ask(Job(prompts, MOST_TOKENS, end_tokens=ends))
-        same = sum(theirs[: len(own)] == own for own, theirs in zip(ours, answer["tokens"], strict=True))
-        print(
-            f"| {entrant.label} | {answer['seconds']:.1f} | {answer['seconds'] / seconds:.2f}x | {same} of {PROMPTS} |"
-        )
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+            response = ask(Job(prompts, MOST_TOKENS, end_tokens=ends))
+        same = sum(theirs[: len(own)] == own for own, theirs in zip(ours, response["tokens"], strict=True))
+        lead = response["seconds"] / seconds
+        print(f"| {entrant.label} | {response['seconds']:.1f} | {lead:.2f}x | {same} of {PROMPTS} |")

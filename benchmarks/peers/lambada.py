@@ -1,18 +1,15 @@
 """LAMBADA through `Model.score`, and through lm-evaluation-harness on its own back end and on our server."""
 
-import argparse
 import json
 import math
 import subprocess
 import sys
-from pathlib import Path
-
-from entrants import HERE, PEER_PYTHON, QUIET, folder_of, passages
 
 import launcher
-
-sys.path.append(str(HERE.parent))
-
+from benchmarks import ROOT
+from benchmarks.common.arguments import parser_with_text
+from benchmarks.common.inputs import folder_of, passages
+from benchmarks.peers.entrants import PEER_PYTHON, QUIET
 from tests.lambada import as_pair
 from tests.serving import serving
 
@@ -20,9 +17,16 @@ from tests.serving import serving
 def harness(kind: str, settings: dict[str, object], pairs: list[tuple[str, str]]) -> tuple[float, list]:
     job = json.dumps([kind, settings, pairs])
     result = subprocess.run(
-        [PEER_PYTHON, HERE / "harness.py"], input=job, capture_output=True, text=True, env=QUIET, check=False
+        [PEER_PYTHON, ROOT / "benchmarks/peers/harness.py"],
+        input=job,
+        capture_output=True,
+        text=True,
+        env=QUIET,
+        check=False,
     )
-    return json.loads(result.stdout.splitlines()[-1] if result.returncode == 0 else sys.exit(result.stderr))
+    if result.returncode:
+        sys.exit(result.stderr)
+    return json.loads(result.stdout.splitlines()[-1])
 
 
 def report(label: str, seconds: float, scores: list) -> None:
@@ -32,17 +36,15 @@ def report(label: str, seconds: float, scores: list) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path)
+    parser = parser_with_text(__doc__)
     parser.add_argument("--model", default="gpt-neo-125m")
     parser.add_argument("--compared", type=int, default=320, help="passages that the harness also scores")
     parser.add_argument("--precision", default="auto", help="any other is scored by `Model.score` alone")
     arguments = parser.parse_args()
-    pairs, model = (
-        list(map(as_pair, passages(arguments.text))),
-        launcher.load(arguments.model, devices="cpu", precision=arguments.precision),
-    )
-    compared, folder = pairs[: arguments.compared], str(folder_of(arguments.model))
+    pairs = [as_pair(passage) for passage in passages(arguments.text)]
+    model = launcher.load(arguments.model, devices="cpu", precision=arguments.precision)
+    compared = pairs[: arguments.compared]
+    folder = str(folder_of(arguments.model))
 
     def ours(pairs: list[tuple[str, str]]) -> tuple[float, list]:
         started = model.executor.clock()
@@ -61,7 +63,3 @@ def main() -> None:
         remote = {"model": folder, "base_url": f"{server.url}/v1/completions", "batch_size": 16}
         harness("local-completions", remote, pairs[-16:])  # compiles
         report("The harness on `launch serve`", *harness("local-completions", remote, compared))
-
-
-if __name__ == "__main__":
-    main()

@@ -11,9 +11,9 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
-HERE = Path(__file__).resolve().parent
+from benchmarks import ROOT
+
 CAP_BYTES = 3.5e9
 HOLD = """
 import torch
@@ -24,10 +24,10 @@ input()
 
 
 def run(*command: object, **settings: object) -> subprocess.CompletedProcess[str]:
-    paths = os.pathsep.join(filter(None, [str(HERE.parent), os.environ.get("PYTHONPATH")]))
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": paths} | {name: str(value) for name, value in settings.items()}
     words = [sys.executable, *map(str, command)]
-    return subprocess.run(words, env=environment, cwd=HERE.parent, capture_output=True, text=True, check=False)
+    return subprocess.run(words, env=environment, cwd=ROOT, capture_output=True, text=True, check=False)
 
 
 def say(**facts: object) -> None:
@@ -60,44 +60,47 @@ def reports(rehearse: bool) -> None:
 
 
 def numeric_tests(_rehearse: bool) -> None:
-    chosen = "plain_products or jax and (one_full_pass or 16_bit or draws_follow or non_finite or broken_weight)"
-    files = (f"tests/test_{name}.py" for name in ("numbers", "sampling", "engine", "kernels"))
-    result = run("-m", "pytest", "-q", "--tb=line", "-k", chosen, *files, TEST_ON_ACCELERATOR=1)
+    chosen = (
+        "products_on_every_kind or jax and (one_full_pass or 16_bit or draws_follow or non_finite or broken_weight)"
+    )
+    result = run("-m", "pytest", "-q", "--tb=line", "-k", chosen, "tests/model", "tests/engine", TEST_ON_ACCELERATOR=1)
     say(tests=result.stdout.splitlines()[-8:], status=result.returncode)
 
 
-def measure(script: str, *arguments: object, rehearse: bool, **settings: object) -> None:
-    result = run(HERE / script, *arguments, *["--rehearse"] * rehearse, LAUNCH_KERNELS="jax", **settings)
+def measure(module: str, *arguments: object, rehearse: bool, **settings: object) -> None:
+    flags = ["--rehearse"] if rehearse else []
+    result = run("-m", f"benchmarks.gpu.{module}", *arguments, *flags, LAUNCH_KERNELS="jax", **settings)
     print(result.stdout, end="", flush=True)
     if result.returncode:
-        say(failed=[script, *arguments], error=result.stderr[-1500:])
+        say(failed=[module, *arguments], error=result.stderr[-1500:])
 
 
 def our_speed(rehearse: bool) -> None:
-    measure("gpu_ours.py", "limits", rehearse=rehearse)
+    measure("ours", "limits", rehearse=rehearse)
     for precision in ("bfloat16", "auto", "int8"):
-        measure("gpu_ours.py", "speed", "gpt-j-6b", precision, rehearse=rehearse)
+        measure("ours", "speed", "gpt-j-6b", precision, rehearse=rehearse)
     for model in ("gpt-neo-125m", "gpt-neo-2.7b"):
-        measure("gpu_ours.py", "speed", model, "bfloat16", rehearse=rehearse)
+        measure("ours", "speed", model, "bfloat16", rehearse=rehearse)
 
 
 def their_speed(rehearse: bool) -> None:
     for model in ("gpt-j-6b", "gpt-neo-125m", "gpt-neo-2.7b"):
-        measure("gpu_transformers.py", model, rehearse=rehearse)
+        measure("theirs", model, rehearse=rehearse)
 
 
 def accuracy(rehearse: bool) -> None:
     for model in ("gpt-neo-125m", "gpt-j-6b"):
-        measure("gpu_ours.py", "accuracy", model, rehearse=rehearse)
+        measure("ours", "accuracy", model, rehearse=rehearse)
 
 
 def small_card(rehearse: bool) -> None:
-    measure("gpu_ours.py", "capped", "gpt-neo-2.7b", "int8", "--cap", CAP_BYTES, rehearse=rehearse)
+    measure("ours", "capped", "gpt-neo-2.7b", "int8", "--cap", CAP_BYTES, rehearse=rehearse)
 
 
 PARTS = {part.__name__: part for part in (reports, numeric_tests, our_speed, their_speed, accuracy, small_card)}
 
-if __name__ == "__main__":
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"default: all of {', '.join(PARTS)}")
     parser.add_argument("--rehearse", action="store_true")

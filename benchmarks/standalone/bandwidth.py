@@ -1,14 +1,15 @@
 """How near the memory's bandwidth the large shapes decode, with random weights and no speculation."""
 
+import argparse
 import time
 from statistics import median
 from typing import Any
 
 import ml_dtypes
 import numpy as np
-from limits import Limits
-from random_models import decode_bytes, loaded, random_tensors, shape_of
 
+from benchmarks.common.limits import Limits
+from benchmarks.common.random_models import decode_bytes, loaded, random_tensors, shape_of
 from launcher.devices.cpu import cpu_devices
 from launcher.mesh.shapes import Work
 from launcher.sampling_params import SamplingParams
@@ -18,11 +19,11 @@ SHAPES = {"gpt-neo-1.3b": np.float32, "gpt-j-6b": ml_dtypes.bfloat16}  # the typ
 
 
 def measure(model: Any, work: Work, length: int, limits: Limits) -> str:
-    rules = model.input_processor(SamplingParams(max_new_tokens=64, temperature=0, no_speculation=True))
-    sequence, scheduler = model.new_sequence([1] * length, 0, rules), model.scheduler(work)
+    processor = model.input_processor(SamplingParams(max_new_tokens=64, temperature=0, no_speculation=True))
+    sequence, scheduler = model.new_sequence([1] * length, 0, processor), model.scheduler(work)
     scheduler.admit(sequence)
     scheduler.step()
-    sequence.cached = max(sequence.cached, length - 1)  # skips minutes of reading: the cache's values change no timing
+    sequence.cached = max(sequence.cached, length - 1)  # skips minutes of prefill: the cache's values change no timing
     while sequence.new_tokens < 2:
         scheduler.step()
     rates, bandwidths = [], []
@@ -37,15 +38,13 @@ def measure(model: Any, work: Work, length: int, limits: Limits) -> str:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     print("| Shape | Context | Read for a token | Tokens/s | Bandwidth | Share |\n" + "|---" * 6 + "|")
     limits, (device,) = Limits(), cpu_devices()
     for name, dtype in SHAPES.items():
         spec = shape_of(name)
-        model = loaded(spec, random_tensors(spec, dtype), "auto", device, work := Work(1, spec.context))
+        work = Work(1, spec.context)
+        model = loaded(spec, random_tensors(spec, dtype), "auto", device, work)
         for length in (32, spec.context - 64):
             print(f"| {name}, {np.dtype(dtype)} | {measure(model, work, length, limits)} |", flush=True)
         del model
-
-
-if __name__ == "__main__":
-    main()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class ScheduledChunk:
+class Measurement:
     seconds: float
     peak_bytes: int
     log: str
@@ -26,9 +26,9 @@ def prompt_lines(prompts: list[list[int]]) -> str:
     return "".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts)
 
 
-def launch(*arguments: object, stdin: str = "") -> ScheduledChunk:
+def launch(*arguments: object, stdin: str = "") -> Measurement:
     started, command = time.perf_counter(), [sys.executable, "-c", _GO_BETWEEN, *map(str, arguments)]
     result = subprocess.run(command, input=stdin, capture_output=True, text=True, check=False)
     if result.returncode:
         sys.exit(result.stderr)
-    return ScheduledChunk(time.perf_counter() - started, int(result.stdout), result.stderr)
+    return Measurement(time.perf_counter() - started, int(result.stdout), result.stderr)

@@ -3,8 +3,8 @@
 It needs JAX's CUDA plugin, ptxas, and one of XLA's descriptions of a card, such as h100_sxm.txtpb.
 """
 
+import argparse
 import os
-import sys
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -16,8 +16,8 @@ import ml_dtypes
 import numpy as np
 from jax.experimental.topologies import get_topology_desc
 from jax.sharding import Mesh
-from random_models import loaded, plan_for, random_tensors, shape_of
 
+from benchmarks.common.random_models import loaded, plan_for, random_tensors, shape_of
 from launcher.devices.catalogue import named_hardware
 from launcher.devices.cpu import cpu_devices
 from launcher.engine.executor import Executor
@@ -76,8 +76,11 @@ def report(name: str, precision: str, work: Work, card: object) -> None:
     print(f"| {label} | {sizes} | {estimate / peak - 1:+.1%} | {executor.compile_seconds:.0f} s |", flush=True)
 
 
-if __name__ == "__main__":
-    topology = get_topology_desc("", "cuda", target_config=Path(sys.argv[1]).read_text(), topology="1x1x1")
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("card", type=Path, help="XLA's description of the card")
+    description = parser.parse_args().card.read_text()
+    topology = get_topology_desc("", "cuda", target_config=description, topology="1x1x1")
     print("| Model | Batch and context | XLA's buffers | Estimate | Error | Compiling |\n" + "|---" * 6 + "|")
     for case in CASES:
         report(*case, topology.devices[0])

@@ -2,16 +2,17 @@
 
 import json
 import math
-import sys
 from pathlib import Path
 
-from engines import Job
-from entrants import HERE, Entrant, passages, tokenizer_of
-
 import launcher
+from benchmarks import ROOT
+from benchmarks.common.arguments import parser_with_text
+from benchmarks.common.inputs import passages, tokenizer_of
+from benchmarks.peers.engines import Job
+from benchmarks.peers.entrants import Entrant
 
 PASSAGES = 200
-RECORDED = json.loads((HERE.parent / "tests/reference/transformers.json").read_text("utf-8"))["cases"]
+RECORDED = json.loads((ROOT / "tests/reference/transformers.json").read_text("utf-8"))["cases"]
 
 
 def our_logprobs(name: str, precision: str, texts: list[list[int]]) -> tuple[list[float], int]:
@@ -21,7 +22,8 @@ def our_logprobs(name: str, precision: str, texts: list[list[int]]) -> tuple[lis
 
 def llama_logprobs(name: str, precision: str, texts: list[list[int]]) -> tuple[list[float], int]:
     entrant = Entrant("llama_cpp_scoring", name, precision)
-    with entrant.running(path := entrant.converted()) as ask:
+    path = entrant.converted()
+    with entrant.running(path) as ask:
         return ask(Job(texts, 0))["tokens"], Path(f"{path}.{precision}").stat().st_size
 
 
@@ -35,7 +37,8 @@ def largest_difference(name: str) -> float:
     return max(abs(ours - theirs) for pair in pairs for ours, theirs in pair)
 
 
-def main(path: Path) -> None:
+def main() -> None:
+    path = parser_with_text(__doc__).parse_args().text
     print("| Model | Weights | Size | Perplexity |\n" + "|---" * 4 + "|")
     for name in RECORDED:
         texts = [each.ids for each in tokenizer_of(name).encode_batch(passages(path)[:PASSAGES])]
@@ -52,7 +55,3 @@ def main(path: Path) -> None:
             )
     for name in RECORDED:
         print(f"{name}: largest difference from transformers {largest_difference(name):.1e}")
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

@@ -1,6 +1,6 @@
 """Times the loading of a random GPT-J of 2.4 GB in each format that has checksums, with and without verifying them.
 
-Run it from the clone as `python benchmarks/loading.py FOLDER`. It needs torch, and 8 GB there.
+It needs torch, and 8 GB in the folder.
 """
 
 import shutil
@@ -9,8 +9,9 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from measured import launch
-from random_models import shape_of, write_shards
+from benchmarks.common.arguments import parser_with_folder
+from benchmarks.common.measured import launch
+from benchmarks.common.random_models import shape_of, write_shards
 
 _RUNS = 15  # the fastest counts, since the cost of fresh memory varies severalfold on a virtual machine
 _LOAD = """
@@ -41,8 +42,9 @@ def seconds_to_load(folder: Path, mode: str) -> float:
     return float(subprocess.check_output([sys.executable, "-c", _LOAD, folder, mode]))
 
 
-if __name__ == "__main__":
-    (scratch := Path(sys.argv[1]) / "launch-loading").mkdir()
+def main() -> None:
+    scratch = parser_with_folder(__doc__).parse_args().folder / "launch-loading"
+    scratch.mkdir()
     try:
         print("| Format | Unverified | Verified | Cost |\n|---|---|---|---|")
         for label, folder in write_formats(scratch).items():

@@ -1,0 +1,46 @@
+"""Lists the benchmarks, or runs one: `python -m benchmarks [NAME [arguments]]`, from the clone's root."""
+
+import sys
+from importlib import import_module
+
+# Each name, with the module whose `main` runs it and what it measures.
+BENCHMARKS = {
+    "compare": ("peers.compare", "Decode, batch and prefill speed, start and memory, beside other engines"),
+    "mixed": ("peers.mixed", "The time for 200 prompts of mixed lengths, beside other engines"),
+    "clients": ("peers.clients", "The server's throughput and time to a first token, beside llama.cpp's"),
+    "lambada": ("peers.lambada", "LAMBADA's perplexity and accuracy, beside lm-evaluation-harness"),
+    "accuracy": ("peers.accuracy", "The distance from transformers' numbers, and what int8 and int4 cost"),
+    "chart": ("peers.chart", "Draws docs/speed.svg from the tables that compare made"),
+    "bandwidth": ("standalone.bandwidth", "How near the memory's bandwidth large models decode"),
+    "overheads": ("standalone.overheads", "The cost of sampling, of streaming and of the very first run"),
+    "commands": ("standalone.commands", "Each command's time and memory, and their growth at ten times the size"),
+    "startup": ("standalone.startup", "The time of --help, doctor and device discovery"),
+    "loading": ("standalone.loading", "What verifying checksums adds to loading"),
+    "full-size": ("standalone.full_size", "Loading, running and converting GPT-J-6B and GPT-Neo 2.7B"),
+    "planner": ("standalone.planner", "The memory estimate's error, and the planner's speed"),
+    "soak": ("standalone.soak", "The server's results and memory under ten minutes of mixed load"),
+    "gpu": ("gpu.run", "An NVIDIA card's reports, numbers and speed, beside transformers"),
+    "gpu-compiled": ("gpu.compiled", "XLA's buffers for an absent NVIDIA card, beside the memory estimate"),
+}
+
+
+def listing() -> str:
+    lines = [f"  {name:<13} {summary}" for name, (_, summary) in BENCHMARKS.items()]
+    return "\n".join(["usage: python -m benchmarks NAME [arguments], or NAME --help", "", *lines])
+
+
+def main() -> None:
+    name, *arguments = sys.argv[1:] or ["--help"]
+    if name in ("-h", "--help"):
+        print(listing())
+        return
+    if name not in BENCHMARKS:
+        print(f"error: there is no benchmark {name!r}.\n{listing()}", file=sys.stderr)
+        sys.exit(2)
+    module, _ = BENCHMARKS[name]
+    sys.argv = [f"python -m benchmarks {name}", *arguments]
+    import_module(f"benchmarks.{module}").main()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Benchmarks beside other engines, which `benchmarks/peers/install` installs."""

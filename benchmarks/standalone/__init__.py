@@ -1,0 +1,1 @@
+"""Benchmarks of launch alone, on the CPU."""
