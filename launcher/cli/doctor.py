@@ -43,17 +43,16 @@ def doctor(
     from launcher.devices.tpu_lock import lock_path, remove_leftover
     from launcher.doctor.examine import examine, require_known
 
-    if config is None and (checkpoint, step, revision, tokenizer, adapter) != (None,) * 5:
+    model = None
+    if config is not None:
+        model = ModelOptions(config, checkpoint, step, revision, tokenizer, adapter, generation_config)
+    elif any(value is not None for value in (checkpoint, step, revision, tokenizer, adapter)):
         raise InputError("--checkpoint, --step, --revision, --tokenizer and --adapter belong to a model. Add --config.")
-    model = (
-        None
-        if config is None
-        else ModelOptions(config, checkpoint, step, revision, tokenizer, adapter, generation_config)
-    )
     names = checks or []
     require_known(names, has_model=model is not None)
     sysroot()  # a wrong one is bad input, not a finding of every check
-    if fix and (not names or "tpu-lock" in names) and remove_leftover():
+    may_fix_lock = fix and (not names or "tpu-lock" in names)
+    if may_fix_lock and remove_leftover():
         log.info("removed the leftover %s", lock_path())
     host = Host()
     preflight = None if model is None else _preflight(model)
@@ -83,21 +82,27 @@ def _print_json(host: "Host", results: Iterable[tuple[str, "Result"]]) -> Counte
 
 
 def _print_report(results: Iterable[tuple[str, "Result"]]) -> Counter[str]:
-    """Each result appears as it comes. The terminal wraps long lines, so that a fix can be copied whole."""
+    """Prints each result as it comes, and returns the count of each status."""
     from rich.console import Console
     from rich.text import Text
 
-    console, statuses = Console(soft_wrap=True), Counter[str]()
+    console = Console(soft_wrap=True)  # the terminal wraps long lines, so that a fix can be copied whole
+    statuses = Counter[str]()
     indent = " " * (_NAME_WIDTH + 4)
     for name, result in results:
         statuses[result.status] += 1
-        (mark, colour), (headline, *details) = _MARKS[result.status], printable(result.summary).split("\n")
+        mark, colour = _MARKS[result.status]
+        headline, *details = printable(result.summary).split("\n")
         console.print(Text.assemble((f"[{mark}] ", colour), (name.ljust(_NAME_WIDTH), "bold"), headline))
         for detail in details:
             console.print(Text.assemble(indent, ("• ", colour), detail))
         if result.fix:
             console.print(Text.assemble(indent, ("fix: ", colour), (printable(result.fix), "cyan")))
-    worst = "fail" if statuses["fail"] else "warn" if statuses["warn"] else "ok"
     tally = f"{statuses['fail']} failed, {statuses['warn']} with a warning, {statuses['ok']} fine."
-    console.print(Text("\nNo problems found." if worst == "ok" else f"\n{tally}", _MARKS[worst][1]))
+    if statuses["fail"]:
+        console.print(Text(f"\n{tally}", "red"))
+    elif statuses["warn"]:
+        console.print(Text(f"\n{tally}", "yellow"))
+    else:
+        console.print(Text("\nNo problems found.", "green"))
     return statuses

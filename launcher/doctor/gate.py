@@ -1,20 +1,18 @@
 """Decides which devices a run gets. It never falls to the CPU in silence."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from launcher.devices.cpu import cpu_devices
 from launcher.devices.device import Backend, Device
 from launcher.devices.host import Host
 from launcher.devices.request import DeviceRequest
-from launcher.doctor.gpu import is_available, unavailable
-from launcher.doctor.result import Result, run_check
-from launcher.doctor.software import check_apple
-from launcher.doctor.table import MACHINE_CHECKS
+from launcher.doctor.cards import is_available, unavailable
+from launcher.doctor.checks import apple
+from launcher.doctor.result import Result
+from launcher.doctor.table import CHECKS
 from launcher.errors import BusyError, DeviceError, Option, Part
 
 ON_THE_CPU: tuple[Part, ...] = ("To go on without it, add ", Option("devices", "cpu"), ".")
-_HARDWARE = ("tpu", "gpu", "gpu-users", "amd")
 _BACKENDS: dict[str | None, tuple[Backend, ...]] = {
     None: ("tpu", "cuda", "rocm"),
     "tpu": ("tpu",),
@@ -30,37 +28,43 @@ class Admission:
 
 
 def admit(host: Host, request: DeviceRequest, *, to_run: bool = True) -> Admission:
-    """Unless `to_run`, only the hardware is checked: a plan needs neither JAX nor an idle TPU."""
-    passed_over: list[str] = []
-    wanted = _BACKENDS[request.platform]
-    for backend in [backend for backend in wanted if backend in host.accelerators]:
-        warnings = _passed_checks(host, backend, to_run)
+    """The best devices that the request allows, once they have passed their checks.
+
+    Unless `to_run`, only the hardware is checked: a plan needs neither JAX nor an idle TPU.
+    """
+    passed_over: list[str] = []  # why each accelerator that is here cannot be used
+    for backend in _BACKENDS[request.platform]:
+        if backend not in host.accelerators:
+            continue
+        warnings = _run_checks(host, backend, to_run)
         if devices := host.devices_of(backend):
-            return Admission(_chosen_cards(host, devices, request), tuple(map(_headline, warnings)))
-        passed_over += map(_headline, warnings[:1])
+            return Admission(_chosen_devices(host, devices, request), tuple(warnings))
+        passed_over += warnings[:1]
     if request.platform in ("gpu", "tpu"):
         cause = passed_over[0] if passed_over else f"this machine has no {request.platform.upper()}"
         raise DeviceError(Option("devices", request.platform), f" cannot be had: {cause}. ", *ON_THE_CPU)
-    if request.platform is None and (apple := check_apple(host)):
-        passed_over.append(_headline(apple))
+    if request.platform is None and (on_a_mac := apple.check(host)):
+        passed_over.append(on_a_mac.headline)
+    devices = cpu_devices(request.cpu_count)
     notices = [f"running on the CPU: {'; '.join(passed_over)}"] if passed_over else []
-    return Admission(cpu_devices(request.cpu_count), (*notices, *map(_headline, _passed_checks(host, "cpu", to_run))))
+    notices += _run_checks(host, "cpu", to_run)
+    return Admission(devices, tuple(notices))
 
 
-def _passed_checks(host: Host, backend: Backend, to_run: bool) -> list[Result]:
-    """Raises if any fails. Otherwise gives the warnings, those about the backend's own hardware first."""
-    relevant = [
-        entry for name, entry in MACHINE_CHECKS.items() if backend in entry[1] and (to_run or name in _HARDWARE)
-    ]
-    results = list(
-        filter(None, (run_check(check, host) for check, _ in sorted(relevant, key=lambda entry: len(entry[1]))))
-    )
+def _run_checks(host: Host, backend: Backend, to_run: bool) -> list[str]:
+    """The warnings of the checks that can stop a backend, a line each. Raises if any check fails."""
+    checks = [check for check in CHECKS if backend in check.stops]
+    if not to_run:
+        checks = [check for check in checks if check.about == "hardware"]
+    checks.sort(key=lambda check: len(check.stops))  # those of this backend alone come first
+    outcomes = [check.run(host) for check in checks]
+    results = [result for result in outcomes if result is not None]
     if failures := [result for result in results if result.status == "fail"]:
         raise _refusal(failures, backend)
-    return [result for result in results if result.status == "warn"]
+    return [result.headline for result in results if result.status == "warn"]
 
 
-def _chosen_cards(host: Host, devices: tuple[Device, ...], request: DeviceRequest) -> tuple[Device, ...]:
+def _chosen_devices(host: Host, devices: tuple[Device, ...], request: DeviceRequest) -> tuple[Device, ...]:
     by_index = {device.index: device for device in devices}
     if absent := [index for index in request.gpu_indices or () if index not in by_index]:
         known = ", ".join(f"gpu:{device.index} ({device.kind})" for device in devices)
@@ -75,14 +79,9 @@ def _chosen_cards(host: Host, devices: tuple[Device, ...], request: DeviceReques
     return tuple(device for device in chosen if is_available(cards[device.index]))
 
 
-def _refusal(failures: Iterable[Result], backend: Backend) -> DeviceError:
-    """Waiting is offered only where it could cure every failure."""
-    failures = list(failures)
+def _refusal(failures: list[Result], backend: Backend) -> DeviceError:
+    """The error for failed checks. It is a BusyError only where waiting could cure them all."""
     lines = [f"{failure.summary}\n  fix: {failure.fix}" for failure in failures]
     kind = BusyError if all(failure.busy for failure in failures) else DeviceError
     way_on = () if backend == "cpu" else ("\n", *ON_THE_CPU)
     return kind("\n".join(lines), *way_on)
-
-
-def _headline(result: Result) -> str:
-    return result.summary.partition("\n")[0]

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from launcher.devices.device import Device
 from launcher.devices.host import Host
-from launcher.doctor.gpu import describe_users
+from launcher.doctor.cards import describe_users
 from launcher.errors import BusyError, DeviceError, Option
 from launcher.mesh.fit import fitting_plan
 from launcher.mesh.planner import Demand, Plan

@@ -1,4 +1,4 @@
-"""Run as a script by probe.py. Prints JAX's devices, and the errors that its plugins logged on the way."""
+"""Run as a script by checks/jax.py. Prints JAX's devices, and the errors that its plugins logged on the way."""
 
 import json
 import logging

@@ -4,11 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from launcher.devices.device import Backend
 from launcher.errors import LaunchError, as_flag
 
 Status = Literal["ok", "warn", "fail"]
-IF_YOURS = "  # if it is yours to end; or add --wait SECONDS"
-ACCEPT_THE_CPU = "# --devices cpu hides this notice"
 
 
 @dataclass(frozen=True)
@@ -19,14 +18,29 @@ class Result:
     busy: bool = False  # waiting may cure it
     facts: dict[str, Any] = field(default_factory=dict)  # for --json
 
+    @property
+    def headline(self) -> str:
+        return self.summary.partition("\n")[0]
 
-def run_check(check: Callable[..., Result | None], *subject: object) -> Result | None:
-    """None if the check does not apply. A check that crashes is a result, so the others still run."""
-    try:
-        return check(*subject)
-    except LaunchError as error:
-        return Result("fail", error.message(as_flag), "# do as the message says, then run the check again")
-    except Exception as error:
-        return Result(
-            "fail", f"the check crashed: {type(error).__name__}: {error}", "# report this, with `launch doctor --json`"
-        )
+
+@dataclass(frozen=True)
+class Check:
+    """A line of the table of checks.
+
+    The function takes a Host, or for a check of a model a Preflight and a Host. It gives None if it does not apply.
+    """
+
+    name: str
+    function: Callable[..., Result | None]
+    stops: tuple[Backend, ...] = ()  # the backends whose runs it can stop
+    about: Literal["hardware", "software", "model"] = "software"  # a plan heeds only the checks of hardware
+
+    def run(self, *subject: object) -> Result | None:
+        """The function's result. A crash is a result too, so that the other checks still run."""
+        try:
+            return self.function(*subject)
+        except LaunchError as error:
+            return Result("fail", error.message(as_flag), "# do as the message says, then run the check again")
+        except Exception as error:
+            summary = f"the check crashed: {type(error).__name__}: {error}"
+            return Result("fail", summary, "# report this, with `launch doctor --json`")

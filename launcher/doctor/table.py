@@ -1,33 +1,60 @@
-"""The named checks of the machine. `doctor` prints them all, and a run starts with those of its backend."""
-
-from collections.abc import Callable
+"""The table of checks. `launch doctor` runs them all, and a run starts with those that can stop its backend."""
 
 from launcher.devices.device import Backend
-from launcher.devices.host import Host
-from launcher.doctor import gpu, software, tpu
-from launcher.doctor.result import Result
+from launcher.doctor.checks import (
+    amd,
+    apple,
+    cache,
+    checkpoint,
+    cluster,
+    config,
+    cpu,
+    disk,
+    environment,
+    fit,
+    gpu,
+    gpu_libraries,
+    gpu_plugin,
+    gpu_users,
+    jax,
+    jax_platforms,
+    tokenizer,
+    tpu,
+    tpu_huge_pages,
+    tpu_lock,
+    tpu_logs,
+    tpu_runtime,
+    tpu_users,
+    versions,
+)
+from launcher.doctor.result import Check
 
 _ACCELERATORS: tuple[Backend, ...] = ("tpu", "cuda", "rocm")
 
-# Each check, and the backends whose runs it can stop. The order puts the likeliest cause first.
-MACHINE_CHECKS: dict[str, tuple[Callable[[Host], Result | None], tuple[Backend, ...]]] = {
-    "versions": (software.check_versions, ("cpu", *_ACCELERATORS)),
-    "cpu": (software.check_cpu, ()),
-    "apple": (software.check_apple, ()),
-    "tpu-lock": (tpu.check_tpu_lock, ("tpu",)),
-    "tpu-users": (tpu.check_tpu_users, ("tpu",)),
-    "tpu": (tpu.check_tpu, ("tpu",)),
-    "tpu-runtime": (tpu.check_tpu_runtime, ("tpu",)),
-    "tpu-logs": (tpu.check_tpu_logs, ()),
-    "tpu-huge-pages": (tpu.check_tpu_huge_pages, ()),
-    "gpu": (gpu.check_gpu, ("cuda",)),
-    "gpu-users": (gpu.check_gpu_users, ("cuda",)),
-    "gpu-plugin": (gpu.check_gpu_plugin, ("cuda",)),
-    "gpu-libraries": (gpu.check_gpu_libraries, ("cuda",)),
-    "amd": (gpu.check_amd, ("rocm",)),
-    "jax-platforms": (software.check_platform_settings, _ACCELERATORS),
-    "environment": (software.check_leftover_settings, ("cuda", "rocm")),
-    "cluster": (software.check_cluster, ()),
-    "cache": (software.check_cache, ()),
-    "disk": (software.check_disk, ()),
-}
+# The order puts the likeliest cause first.
+CHECKS = (
+    Check("versions", versions.check, stops=("cpu", *_ACCELERATORS)),
+    Check("cpu", cpu.check, about="hardware"),
+    Check("apple", apple.check, about="hardware"),
+    Check("tpu-lock", tpu_lock.check, stops=("tpu",)),
+    Check("tpu-users", tpu_users.check, stops=("tpu",)),
+    Check("tpu", tpu.check, stops=("tpu",), about="hardware"),
+    Check("tpu-runtime", tpu_runtime.check, stops=("tpu",)),
+    Check("tpu-logs", tpu_logs.check),
+    Check("tpu-huge-pages", tpu_huge_pages.check),
+    Check("gpu", gpu.check, stops=("cuda",), about="hardware"),
+    Check("gpu-users", gpu_users.check, stops=("cuda",), about="hardware"),
+    Check("gpu-plugin", gpu_plugin.check, stops=("cuda",)),
+    Check("gpu-libraries", gpu_libraries.check, stops=("cuda",)),
+    Check("amd", amd.check, stops=("rocm",), about="hardware"),
+    Check("jax-platforms", jax_platforms.check, stops=_ACCELERATORS),
+    Check("environment", environment.check, stops=("cuda", "rocm")),
+    Check("cluster", cluster.check),
+    Check("cache", cache.check),
+    Check("disk", disk.check),
+    Check("jax", jax.check),
+    Check("config", config.check, about="model"),
+    Check("checkpoint", checkpoint.check, about="model"),
+    Check("tokenizer", tokenizer.check, about="model"),
+    Check("fit", fit.check, about="model"),
+)

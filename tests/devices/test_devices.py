@@ -37,7 +37,8 @@ def gpus(host, monkeypatch):
         fake_nvml(monkeypatch, cards, **options)
         plugins = {f"jax_{plugin}_plugin": plugin_version or version("jaxlib")} if plugin else {}
         monkeypatch.setattr(
-            "launcher.doctor.gpu.cuda_plugins", lambda: {k.replace("_", "-"): v for k, v in plugins.items()}
+            "launcher.doctor.checks.gpu_plugin.cuda_plugins",
+            lambda: {k.replace("_", "-"): v for k, v in plugins.items()},
         )
 
     return add
@@ -95,7 +96,7 @@ def test_a_tpu_that_cannot_start_stops_the_run(host, monkeypatch, tiny, settings
     host.add_tpus()
     for name, value in {"TPU_LIBRARY_PATH": str(host.write("/libtpu.so")), **settings}.items():
         monkeypatch.setenv(name, value)
-    with pytest.raises(DeviceError, match=f"(?s){message}.*--devices cpu"):
+    with pytest.raises(DeviceError, match=f"(?s){message}.*devices='cpu'"):
         launcher.load(tiny)
     assert admitted("cpu").devices[0].platform == "cpu"
 
@@ -106,7 +107,7 @@ def test_a_tpu_without_nodes_runtime_or_a_recent_jax(host, monkeypatch):
     assert "without /dev/vfio/10, /dev/vfio/11" in checked("tpu").summary
     assert checked("tpu-huge-pages").status == "warn"
     for jax, message in (("0.10.2", "older than the TPU8t"), ("0.12.2", "libtpu is not installed")):
-        monkeypatch.setattr("launcher.doctor.tpu.installed", {"jax": jax}.get)
+        monkeypatch.setattr("launcher.doctor.checks.tpu_runtime.installed", {"jax": jax}.get)
         assert message in checked("tpu-runtime").summary
 
 
@@ -162,7 +163,7 @@ def test_a_broken_gpu_stops_the_run(gpus, monkeypatch, options, settings, messag
     gpus(FakeCard("GPU-a"), **options)
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
-    with pytest.raises(DeviceError, match=f"(?s){message}.*--devices cpu"):
+    with pytest.raises(DeviceError, match=f"(?s){message}.*devices='cpu'"):
         admitted()
     assert admitted("cpu").notices == ()
 
@@ -220,7 +221,7 @@ def test_a_shared_gpu_gives_us_what_the_plan_needs(host, gpus, tiny):
         card = FakeCard("GPU-a", users={other.pid: 80 * GIB - 1000})
         gpus(card)
         preflight = Preflight(ModelOptions(os.fspath(tiny)), RunOptions())
-        with pytest.raises(BusyError, match=f"(?s)held by pid {other.pid}.*--devices cpu.*--wait"):
+        with pytest.raises(BusyError, match=f"(?s)held by pid {other.pid}.*devices='cpu'.*\\nwait SECONDS"):
             plan_run(preflight)
         card.users[other.pid] = 70 * GIB
         plan = plan_run(preflight)

@@ -1,15 +1,18 @@
 """`launch doctor`: its report, the JAX probe and the checks of a model."""
 
 import os
+import re
+import sys
 
 import pytest
 
 from launcher.devices.host import Host
-from launcher.doctor.examine import CHECK_NAMES, examine
-from launcher.doctor.model import MODEL_CHECKS
+from launcher.doctor.examine import examine
+from launcher.doctor.table import CHECKS
 from tests.command import ROOT, launch, refusal
 from tests.tiny import make_tiny
 
+MODEL_CHECKS = ("config", "checkpoint", "tokenizer", "fit")
 # A JAX whose plugin fails as the CUDA one does: logged, followed by the vague hint, and then the CPU.
 FAILING_PLUGIN = """
 import logging, types
@@ -31,7 +34,7 @@ def test_a_healthy_cpu_machine(host, tiny):
 
 def test_unknown_checks_are_bad_input():
     assert "Did you mean 'tpu-lock'" in refusal("doctor", "tpulock")
-    assert "--config" in refusal("doctor", "fit")
+    assert "fit is about a model. Name one with --config" in refusal("doctor", "fit")
 
 
 def test_a_crashed_check_is_a_result(host, monkeypatch):
@@ -103,9 +106,40 @@ def test_a_model_gets_the_message_that_predict_gives(host, tmp_path):
 
 def test_a_model_that_does_not_fit(host, tiny):
     host.write("/proc/meminfo", "MemTotal: 1000 kB\nMemAvailable: 500 kB")
-    assert "to spare" in host.doctor("--config", tiny, "fit")[1]["fit"]["summary"]
+    check = host.doctor("--config", tiny, "fit")[1]["fit"]
+    assert check["status"] == "fail"
+    assert "has 0.5 MB to spare" in check["summary"]
 
 
 def test_every_check_is_documented():
     page = (ROOT / "docs/doctor.md").read_text("utf-8")
-    assert [name for name in CHECK_NAMES if f"| `{name}` |" not in page] == []
+    table = page.partition("| Check | Looks at |")[2].partition("\n\n")[0]
+    assert re.findall(r"^\| `(.*?)` \|", table, re.MULTILINE) == [check.name for check in CHECKS]
+
+
+def test_each_check_is_one_file_and_one_line_of_the_table():
+    files = sorted(path.stem for path in (ROOT / "launcher/doctor/checks").glob("[a-z]*.py"))
+    assert files == sorted(check.name.replace("-", "_") for check in CHECKS)
+    for check in CHECKS:
+        assert check.function.__module__ == f"launcher.doctor.checks.{check.name.replace('-', '_')}"
+
+
+def test_the_checks_of_a_machine_import_nothing_heavy(host):
+    start = [sys.executable, "-X", "importtime", "-m", "launcher"]
+    timings = launch("doctor", "versions", "cpu", "tpu-lock", "gpu", start=start).stderr
+    imported = {line.rpartition("|")[2].strip() for line in timings.splitlines()}
+    assert "launcher.doctor.table" in imported
+    assert not imported & {"numpy", "tokenizers", "jax", "numba", "huggingface_hub"}
+
+
+@pytest.mark.parametrize(
+    ("package", "version", "status"),
+    [("jax", "0.13.0", "fail"), ("llvmlite", "0.51.0", "fail"), ("numba", "0.69.0", "warn")],
+)
+def test_an_untested_version(host, monkeypatch, package, version, status):
+    # With no requirements of their own, jax and numba are in step with any jaxlib and llvmlite.
+    monkeypatch.syspath_prepend(host.add_packages(**{"jax": "0.10.2", "numba": "0.62.0", package: version}))
+    result = dict(examine(Host(), None, ["versions"]))["versions"]
+    assert result.status == status
+    assert result.summary.startswith(f"{package} {version} is outside the versions")
+    assert f"pip install '{package}>=" in result.fix

@@ -89,9 +89,9 @@ def test_where_nothing_fits_it_says_what_would(tmp_path):
     assert all(words in result.stderr for words in ("GB short", "--precision int8", "more devices: 2 x"))
     assert planning(config, "gpu-6GiB:1", precision="int8").facts()["fits"]
     assert planning(config, "gpu-6GiB:2").facts()["fits"]
-    with pytest.raises(DeviceError, match="--context 512"):
+    with pytest.raises(DeviceError, match="context=512"):
         planning(config, "gpu-11.1GiB:1").require_fit()
-    with pytest.raises(DeviceError, match=r"--batch \d"):
+    with pytest.raises(DeviceError, match=r"batch=\d"):
         planning(config, "h100:1", batch=500).require_fit()
     arguments = ("--devices", "gpu-6GiB:1", "--precision", "int8", "--output", tmp_path / "new.json")
     assert "gpt-neo itself needs" in plan_command("--config", config, *arguments, status=3).stderr

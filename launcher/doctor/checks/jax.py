@@ -14,13 +14,12 @@ from launcher.devices.device import summarize
 from launcher.devices.host import Host
 from launcher.devices.request import DeviceRequest
 from launcher.devices.sysroot import sysroot
-from launcher.doctor.gate import admit
+from launcher.doctor.fixes import install_jax
 from launcher.doctor.result import Result
-from launcher.doctor.software import install_jax
 from launcher.errors import DeviceError
 from launcher.util.validation import seconds_setting
 
-_CHILD = Path(__file__).with_name("probe_child.py")
+_CHILD = Path(__file__).parent.parent / "probe_child.py"
 _DEFAULT_SECONDS = {"cpu": 20, "gpu": 30, "tpu": 60}
 # A pattern in the runtime's first error, and its cure. None stands for installing the plugin again.
 _CURES = {
@@ -33,13 +32,12 @@ _CURES = {
 }
 
 
-def check_jax(host: Host) -> Result:
+def check(host: Host) -> Result:
     expected = host.devices
     environment = {**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     if reason := _why_not_start_tpu(host):
-        return Result(
-            "warn", f"JAX was not started, since {reason}", "# a prediction confirms the devices when it starts"
-        )
+        summary = f"JAX was not started, since {reason}"
+        return Result("warn", summary, "# a prediction confirms the devices when it starts")
     if expected[0].backend != "tpu":  # without these, an installed libtpu asks a metadata server for minutes
         environment |= {"TPU_SKIP_MDS_QUERY": "1", "TPU_LOAD_LIBRARY": "0"}
     seconds = seconds_setting("LAUNCH_PROBE_SECONDS", _DEFAULT_SECONDS[expected[0].platform])
@@ -47,18 +45,29 @@ def check_jax(host: Host) -> Result:
     if report is None:
         summary = f"JAX did not start within {seconds:g} s: a driver may be stuck, or a TPU may wait for other hosts"
         return Result("fail", summary, f"export LAUNCH_PROBE_SECONDS={5 * seconds:g}  # if the machine is only slow")
+    return _compare(report, host)
+
+
+def _compare(report: Any, host: Host) -> Result:
+    """The result of setting the devices that JAX reported against those that the machine has."""
+    expected = host.devices
     got = Counter(platform for platform, _ in report["devices"])
     platform = expected[0].platform
     if got[platform] >= len(expected):
         kinds = Counter(kind for _, kind in report["devices"])
-        return Result("ok", f"JAX starts, with {', '.join(f'{count} x {kind}' for kind, count in kinds.items())}")
-    instead = ", ".join(f"{count} x {name}" for name, count in got.items())
-    summary = f"JAX gets {instead}, where this machine has {summarize(expected)}" if got else "JAX fails to start"
+        return Result("ok", f"JAX starts, with {_tally(kinds)}")
+    summary = f"JAX gets {_tally(got)}, where this machine has {summarize(expected)}" if got else "JAX fails to start"
     error = next(iter(report["errors"]), "")
     return Result("fail", f"{summary}\n{error[:600]}".strip(), _cure(error, host))
 
 
+def _tally(counts: Counter[str]) -> str:
+    return ", ".join(f"{count} x {name}" for name, count in counts.items())
+
+
 def _why_not_start_tpu(host: Host) -> str | None:
+    from launcher.doctor.gate import admit  # the gate imports the table, which imports this check
+
     if not host.tpus.chips:
         return None
     if sysroot():
@@ -85,7 +94,9 @@ def _run_child(environment: dict[str, str], seconds: float) -> Any:
     if output.endswith("}\n"):
         return json.loads(output.splitlines()[-1])
     ending = signal.strsignal(-child.returncode) if child.returncode < 0 else f"exit status {child.returncode}"
-    return {"devices": [], "errors": [" ".join([f"{ending}:", *noise.strip().splitlines()[:2]])]}
+    first_lines = noise.strip().splitlines()[:2]
+    error = " ".join([f"{ending}:", *first_lines])
+    return {"devices": [], "errors": [error]}
 
 
 def _cure(error: str, host: Host) -> str:
