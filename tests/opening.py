@@ -11,9 +11,9 @@ from safetensors.numpy import save_file
 import launcher
 from launcher.checkpoints.containers import Checkpoint
 from launcher.checkpoints.folders import PlainFolder
-from launcher.legacy.planning import Planning
 from launcher.options import ModelOptions, RunOptions
 from launcher.preflight.admission import plan_run
+from launcher.preflight.planning import Planning
 from launcher.preflight.stages import Preflight
 from tests.command import launch
 

@@ -4,8 +4,8 @@ import argparse
 import time
 
 from benchmarks.common.measured import launch, prompt_lines
-from launcher.legacy.planning import Planning
 from launcher.options import ModelOptions, RunOptions
+from launcher.preflight.planning import Planning
 from launcher.preflight.stages import Preflight
 
 

@@ -49,34 +49,39 @@ def plan(
     """Choose a mesh, and rewrite a config for it."""
     from launcher.cli.plan_report import print_difference, print_plan
     from launcher.legacy.obstacles import find_obstacles
-    from launcher.legacy.planning import Planning
+    from launcher.legacy.original_plan import OriginalPlan
     from launcher.legacy.rewriting import check_output, write_config
+    from launcher.preflight.planning import Planning
     from launcher.preflight.stages import Preflight
 
     try:
         options = ModelOptions(config, checkpoint, step, revision, tokenizer, adapter, generation_config)
-        planning = Planning(Preflight(options, RunOptions(precision, devices, mesh, batch, context), True))
+        run = RunOptions(precision, devices, mesh, batch, context)
+        planning = Planning(Preflight(options, run, weights_optional=True))
+        original = OriginalPlan(planning)
         if output is not None:
-            check_output(planning, output.expanduser(), overwrite)
-        facts, obstacles = planning.facts(), find_obstacles(planning, for_command or "")
-        if planning.original is not None:
+            check_output(original, output.expanduser(), overwrite)
+        facts = planning.facts() | original.facts()
+        obstacles = find_obstacles(original, for_command or "")
+        if original.mesh is not None:
             facts["original_obstacles"] = [obstacle.text for obstacle in obstacles]
         if result_format is Format.text:
-            print_plan(planning)
+            print_plan(planning, original)
         elif result_format is Format.json:
             print(json.dumps(facts, indent=2))
         planning.require_fit()
         if output is not None or for_command is not None:
-            planning.require_original_runs()
-        if for_command is not None and (certain := [each.text for each in obstacles if each.is_certain]):
+            original.require_runs()
+        certain = [obstacle.text for obstacle in obstacles if obstacle.is_certain]
+        if for_command is not None and certain:
             raise InputError("\n".join(["the command would not work.", *certain]))
         for obstacle in obstacles:
             log.warning("%s", obstacle.text)
         if verify:
-            log.info("%s", planning.verify())
+            log.info("%s", original.verify())
         if output is not None:
-            texts = write_config(planning, output.expanduser(), overwrite)
-            print_difference(*texts, to_stdout=result_format is Format.text)
+            before, after = write_config(original, output.expanduser(), overwrite)
+            print_difference(before, after, to_stdout=result_format is Format.text)
         if result_format is Format.shell:
             print(*_exports(facts), sep="\n")
     except LaunchError:
@@ -86,9 +91,15 @@ def plan(
 
 
 def _exports(facts: dict[str, Any]) -> list[str]:
+    """The shell's `export` lines for a plan's facts."""
     values = {"mesh": "data:{data},model:{model}".format(**facts["mesh"])}
     for key in ("device_ids", "mesh_shape", "layout", "gpu_ids", "cores_per_replica", "tpu_size"):
-        if key in facts:
-            joiner = " " if key == "gpu_ids" else ","
-            values[key] = joiner.join(map(str, facts[key])) if isinstance(facts[key], list) else str(facts[key])
+        if key not in facts:
+            continue
+        if key == "device_ids":
+            values[key] = ",".join(str(index) for index in facts[key])
+        elif key == "gpu_ids":
+            values[key] = " ".join(facts[key])
+        else:
+            values[key] = str(facts[key])
     return [f"export LAUNCH_{key.upper()}={shlex.quote(value)}" for key, value in values.items()]

@@ -1,75 +1,104 @@
 """Draws a plan."""
 
 import difflib
+from collections.abc import Iterator
 
 from rich.console import Console
 from rich.text import Text
 
 from launcher.cli.console import printable
 from launcher.devices.device import summarize
-from launcher.legacy.mesh_tensorflow import Layout
-from launcher.legacy.planning import Planning
+from launcher.legacy.mesh_tensorflow import MtfLayout
+from launcher.legacy.original_plan import OriginalPlan
 from launcher.mesh.planner import Candidate
+from launcher.preflight.planning import Planning
 from launcher.util.sizes import format_bytes
 
-_BAR_WIDTH, _MOST_BARS, _MOST_RIVALS = 30, 32, 3
+_BAR_WIDTH = 30
+_MOST_BARS = 32
+_MOST_RIVALS = 3
 _PARTS = {"weights": ("█", "blue"), "cache": ("▓", "cyan"), "activations": ("▒", "magenta"), "runtime": ("░", "white")}
 
 
-def print_plan(planning: Planning) -> None:
-    console, best = Console(soft_wrap=True, highlight=False), planning.candidates[0]
-    plan, footprint = best.plan, best.plan.demand.footprint
-    spec, idle = footprint.spec, len(planning.devices) - plan.mesh.size
+def print_plan(planning: Planning, original: OriginalPlan) -> None:
+    console = Console(soft_wrap=True, highlight=False)
+    sections = [_summary_rows(planning), _memory_rows(planning.best), _reason_rows(planning.candidates)]
+    if original.mesh is not None:
+        sections.append(_original_rows(original))
+    for number, rows in enumerate(sections):
+        if number:
+            console.print()
+        for row in rows:
+            console.print(row)
 
-    def row(label: str, *parts: str | tuple[str, str] | Text) -> None:
-        console.print(Text.assemble((label.ljust(10), "bold"), *parts))
 
-    row(
-        "model",
-        f"{spec.family}, {spec.layers} layers, {spec.heads} heads, {format_bytes(footprint.weights(1))} of weights",
-    )
-    row("work", f"a batch of {planning.batch}, up to {plan.demand.context} tokens each")
-    row("devices", printable(summarize(planning.devices)))
-    row(
-        "mesh",
-        (str(plan.mesh), "bold red" if best.shortfall else "bold green"),
-        f", leaving {idle} idle" if idle else "",
-    )
-    console.print()
+def _row(label: str, *parts: str | tuple[str, str] | Text) -> Text:
+    return Text.assemble((label.ljust(10), "bold"), *parts)
+
+
+def _summary_rows(planning: Planning) -> Iterator[Text]:
+    plan = planning.best.plan
+    spec = plan.demand.footprint.spec
+    weights = format_bytes(plan.demand.footprint.weights(1))
+    yield _row("model", f"{spec.family}, {spec.layers} layers, {spec.heads} heads, {weights} of weights")
+    yield _row("work", f"a batch of {planning.batch}, up to {plan.demand.context} tokens each")
+    yield _row("devices", printable(summarize(planning.devices)))
+    style = "bold red" if planning.best.shortfall else "bold green"
+    idle = len(planning.devices) - plan.mesh.size
+    yield _row("mesh", (str(plan.mesh), style), f", leaving {idle} idle" if idle else "")
+
+
+def _memory_rows(best: Candidate) -> Iterator[Text]:
+    """A bar for each device, and their legend."""
+    plan = best.plan
     for place, device in enumerate(plan.devices[:_MOST_BARS]):
-        copy, shard = divmod(place, plan.mesh.model)
-        edge = "─" if plan.mesh.model == 1 else "┌" if shard == 0 else "└" if shard == plan.mesh.model - 1 else "│"
+        replica, shard = divmod(place, plan.mesh.model)
+        label = f"  data {replica}" if shard == 0 else ""
+        name = f"{_bracket(shard, plan.mesh.model)} model {shard:<3} {device.platform}:{device.index:<4}"
         use = f" {format_bytes(best.memory.total)} of {format_bytes(device.free_bytes)}"
-        name = f"{edge} model {shard:<3} {device.platform}:{device.index:<4}"
-        row(f"  data {copy}" if shard == 0 else "", name, _bar(best, device.free_bytes), use)
+        yield _row(label, name, _bar(best, device.free_bytes), use)
     if plan.mesh.size > _MOST_BARS:
-        row("", f"and {plan.mesh.size - _MOST_BARS} more that hold as much")
+        yield _row("", f"and {plan.mesh.size - _MOST_BARS} more that hold as much")
     legend = [Text.assemble(_PARTS[name], f" {name} {format_bytes(size)}") for name, size in vars(best.memory).items()]
-    row("", Text("  ").join(legend))
+    yield _row("", Text("  ").join(legend))
     if plan.draft_model_bytes:
-        row("", f"speculation may take {format_bytes(plan.draft_model_bytes)} more")
+        yield _row("", f"speculation may take {format_bytes(plan.draft_model_bytes)} more")
     if plan.platform != "cpu":
-        row("", f"the host needs {format_bytes(footprint.host_peak_while_loading())} while loading")
-    console.print()
-    row("why", _reason(planning.candidates))
-    for rival in _rivals(planning.candidates):
-        row("", f"{rival.plan.mesh!s:<20} {_verdict(rival)}")
-    if (original := planning.original) is None:
-        return
-    console.print()
-    if isinstance(original, Layout):
-        gpu_ids = f" --gpu_ids {' '.join(original.gpu_ids)}" if original.gpu_ids else ""
-        row("original", f'mesh_shape "{original.mesh_shape}", layout "{original.layout}"{gpu_ids}')
-        if objection := planning.own_mesh_objection():
-            row("", f"the config as it is would fail on these devices: {printable(objection)}")
+        peak = plan.demand.footprint.host_peak_while_loading()
+        yield _row("", f"the host needs {format_bytes(peak)} while loading")
+
+
+def _bracket(shard: int, shards: int) -> str:
+    """A shard's piece of the bracket that joins the devices of one replica."""
+    if shards == 1:
+        return "─"
+    if shard == 0:
+        return "┌"
+    return "└" if shard == shards - 1 else "│"
+
+
+def _reason_rows(candidates: list[Candidate]) -> Iterator[Text]:
+    yield _row("why", _reason(candidates))
+    for rival in _rivals(candidates):
+        yield _row("", f"{rival.plan.mesh!s:<20} {_verdict(rival)}")
+
+
+def _original_rows(original: OriginalPlan) -> Iterator[Text]:
+    mesh = original.mesh
+    assert mesh is not None
+    if isinstance(mesh, MtfLayout):
+        gpu_ids = f" --gpu_ids {' '.join(mesh.gpu_ids)}" if mesh.gpu_ids else ""
+        yield _row("original", f'mesh_shape "{mesh.mesh_shape}", layout "{mesh.layout}"{gpu_ids}')
+        if objection := original.own_mesh_objection():
+            yield _row("", f"the config as it is would fail on these devices: {printable(objection)}")
     else:
-        row("original", f"cores_per_replica {original.cores_per_replica}, tpu_size {original.tpu_size}")
-    for key, value in planning.corrections.items():
-        row("", f"the config as it is would fail on these weights: {key} must be {value}")
-    if refusal := planning.original_refusal():
-        row("", (refusal, "red"))
+        yield _row("original", f"cores_per_replica {mesh.cores_per_replica}, tpu_size {mesh.tpu_size}")
+    for key, value in original.corrections.items():
+        yield _row("", f"the config as it is would fail on these weights: {key} must be {value}")
+    if refusal := original.refusal():
+        yield _row("", (refusal, "red"))
     else:
-        row("", f"it needs about {format_bytes(original.bytes_per_device)} a device")
+        yield _row("", f"it needs about {format_bytes(mesh.bytes_per_device)} a device")
 
 
 def print_difference(before: str, after: str, *, to_stdout: bool) -> None:
@@ -80,7 +109,8 @@ def print_difference(before: str, after: str, *, to_stdout: bool) -> None:
 
 
 def _bar(candidate: Candidate, free_bytes: int) -> Text:
-    bar, held = Text(), 0
+    bar = Text()
+    held = 0
     for name, size in vars(candidate.memory).items():
         held += size
         character, colour = _PARTS[name]
@@ -91,7 +121,9 @@ def _bar(candidate: Candidate, free_bytes: int) -> Text:
 
 
 def _reason(candidates: list[Candidate]) -> str:
-    best, fitting = candidates[0], sum(not each.shortfall for each in candidates)
+    """The sentence that says why the first candidate was chosen."""
+    best = candidates[0]
+    fitting = sum(not each.shortfall for each in candidates)
     if not fitting:
         return f"nothing fits, and this comes nearest: {_verdict(best)}"
     if len(candidates) == 1:
@@ -103,16 +135,18 @@ def _reason(candidates: list[Candidate]) -> str:
     else:
         rank = "it is within 5% of the fastest, on fewer devices"
     limits = {
-        "memory bandwidth": best.step.reading,
+        "memory bandwidth": best.step.memory_traffic,
         "arithmetic": best.step.arithmetic,
         "collectives": best.step.collectives,
     }
-    return f"{rank}: {_verdict(best)}, most of it {max(limits, key=limits.__getitem__)}"
+    bottleneck = max(limits, key=lambda name: limits[name])
+    return f"{rank}: {_verdict(best)}, most of it {bottleneck}"
 
 
 def _rivals(candidates: list[Candidate]) -> list[Candidate]:
     """The runners-up, and the nearest miss."""
-    fitting, missing = ([each for each in candidates[1:] if bool(each.shortfall) == short] for short in (False, True))
+    fitting = [each for each in candidates[1:] if not each.shortfall]
+    missing = [each for each in candidates[1:] if each.shortfall]
     return fitting[:_MOST_RIVALS] + missing[:1]
 
 

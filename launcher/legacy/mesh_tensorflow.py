@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations, product
+from typing import NamedTuple
 
 from launcher.devices.device import Device
 from launcher.mesh.memory import FLOAT32, RUNTIME_BYTES
@@ -20,7 +21,9 @@ _DEVICE_NAME = re.compile(r"/?(device:)?[a-z]+:[0-9]+", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Layout:
+class MtfLayout:
+    """A mesh of Mesh TensorFlow and the rules that lay tensors on it, as gpt-neo's config and flags spell them."""
+
     mesh_shape: str
     layout: str
     gpu_ids: tuple[str, ...] | None  # None on a TPU, where the mesh must have every core
@@ -28,7 +31,20 @@ class Layout:
     fits: bool
 
 
+class _Split(NamedTuple):
+    """The sizes of the mesh axes that split tensors."""
+
+    x: int  # the batch
+    y: int  # the heads, hidden units and vocabulary, where they divide
+    z: int  # the width
+
+    @property
+    def size(self) -> int:
+        return self.x * self.y * self.z
+
+
 def dimensions(spec: ModelSpec, batch: int) -> dict[str, int]:
+    """The sizes of a model's dimensions, by gpt-neo's names for them."""
     return {
         "batch": batch,
         "embd": spec.width,
@@ -42,59 +58,75 @@ def dimensions(spec: ModelSpec, batch: int) -> dict[str, int]:
 
 
 def objection(spec: ModelSpec, batch: int, mesh_shape: object, layout: object, devices: Sequence[str]) -> str | None:
-    """Why `main.py --predict` would fail, or None."""
-    axis_pairs, rules = _pairs(mesh_shape), _pairs(layout)
+    """The reason why `main.py --predict` would fail, or None."""
+    axis_pairs = _pairs(mesh_shape)
+    rules = _pairs(layout)
     if axis_pairs is None or rules is None or not all(size.isdecimal() and len(size) < 9 for _, size in axis_pairs):
         return "mesh_shape and layout must both be name:value pairs"
     axes = {name: int(size) for name, size in axis_pairs}
     if len(axes) < len(axis_pairs):
         return "two mesh axes have one name"
-    if (size := math.prod(axes.values())) != len(devices):
+    size = math.prod(axes.values())
+    if size != len(devices):
         return f"its mesh has {size} devices, not {len(devices)}"
     if not all(map(_DEVICE_NAME.fullmatch, devices)):
         return "devices are named as in device:GPU:0, with spaces between them"
-    sizes, placed = dimensions(spec, batch), dict[str, str]()
+    return _objection_to_rules(rules, axes, dimensions(spec, batch))
+
+
+def _objection_to_rules(rules: list[tuple[str, str]], axes: dict[str, int], sizes: dict[str, int]) -> str | None:
+    placed: dict[str, str] = {}  # the axis of each split dimension
     for dimension, axis in rules:
         if dimension in sizes and axis in axes:  # it ignores any other rule
             if placed.setdefault(dimension, axis) != axis:
                 return f"{dimension} is on two axes"
             if sizes[dimension] % axes[axis]:
                 return f"{dimension} ({sizes[dimension]}) does not divide by {axis}:{axes[axis]}"
-    for first, second in (pair for tensor in _TENSORS for pair in combinations(tensor, 2)):
-        if first in placed and placed[first] == placed.get(second):
-            return f"{first} and {second} share the axis {placed[first]}"
+    for tensor in _TENSORS:
+        for first, second in combinations(tensor, 2):
+            if first in placed and placed[first] == placed.get(second):
+                return f"{first} and {second} share the axis {placed[first]}"
     return None
 
 
-def derive_layout(spec: ModelSpec, batch: int, devices: Sequence[Device], wanted: int) -> Layout:
-    """A layout that fits, on as near to `wanted` devices as the sizes allow; failing that, the nearest to fitting.
+def derive_layout(spec: ModelSpec, batch: int, devices: Sequence[Device], wanted: int) -> MtfLayout:
+    """A layout that fits, on as near to `wanted` devices as the sizes allow; failing that, the nearest to fitting."""
+    ranked = sorted(devices, key=lambda device: -device.free_bytes)
+    platform = devices[0].platform
+    on_tpu = platform == "tpu"
+    sizes = dimensions(spec, batch)
+    parameters = _parameters(spec)
+    splits = list(_splits(sizes, len(devices)))
+    if on_tpu:  # its mesh has every core
+        wanted = len(devices)
+        splits = [split for split in splits if len(devices) % split.size == 0]
 
-    Axis x splits the batch, y the heads, hidden units and vocabulary where they divide, and z the width.
-    """
-    ranked, on_tpu = sorted(devices, key=lambda device: -device.free_bytes), devices[0].platform == "tpu"
-    sizes, parameters = dimensions(spec, batch), _parameters(spec)
+    def need(split: _Split) -> int:
+        return _bytes_per_device(spec, sizes, parameters, split) + RUNTIME_BYTES[platform]
 
-    def need(split: tuple[int, int, int]) -> int:
-        return _bytes_per_device(spec, sizes, parameters, *split) + RUNTIME_BYTES[devices[0].platform]
+    def shortfall(split: _Split) -> int:
+        fullest = ranked[-1] if on_tpu else ranked[split.size - 1]
+        return max(0, need(split) - fullest.free_bytes)
 
-    def badness(split: tuple[int, int, int]) -> tuple[int, ...]:
-        used = len(ranked) if on_tpu else math.prod(split)
-        distance = abs(math.prod(split) - (len(ranked) if on_tpu else wanted))
-        splits_no_heads = spec.heads % split[1] > 0
-        return max(0, need(split) - ranked[used - 1].free_bytes), distance, splits_no_heads, split[2], need(split)
+    def badness(split: _Split) -> tuple[int, ...]:
+        distance = abs(split.size - wanted)
+        splits_no_heads = spec.heads % split.y > 0
+        return shortfall(split), distance, splits_no_heads, split.z, need(split)
 
-    splits = [split for split in _splits(sizes, len(ranked)) if not on_tpu or len(ranked) % math.prod(split) == 0]
-    x, y, z = best = min(splits, key=badness)
-    spare = len(ranked) // (x * y * z) if on_tpu else 1  # an axis that no rule uses only repeats the work
-    axes = {name: size for name, size in {"x": x, "y": y, "z": z, "spare": spare}.items() if size > 1 or name == "x"}
-    rules = {"batch": "x", **{name: "y" for name in _BY_MODEL if sizes[name] % y == 0}, "embd": "z"}
-    chosen = sorted(ranked[: x * y * z], key=lambda device: device.index)
-    return Layout(
+    best = min(splits, key=badness)
+    spare = len(devices) // best.size if on_tpu else 1  # an axis that no rule uses only repeats the work
+    axes = {"x": best.x, "y": best.y, "z": best.z, "spare": spare}
+    axes = {name: size for name, size in axes.items() if size > 1 or name == "x"}
+    rules = {"batch": "x"}
+    rules |= {name: "y" for name in _BY_MODEL if sizes[name] % best.y == 0}
+    rules["embd"] = "z"
+    chosen = sorted(ranked[: best.size], key=lambda device: device.index)
+    return MtfLayout(
         mesh_shape=",".join(f"{name}:{size}" for name, size in axes.items()),
         layout=",".join(f"{dimension}:{axis}" for dimension, axis in rules.items() if axis in axes),
-        gpu_ids=None if on_tpu else tuple(map(device_name, chosen)),
+        gpu_ids=None if on_tpu else tuple(device_name(device) for device in chosen),
         bytes_per_device=need(best),
-        fits=not badness(best)[0],
+        fits=not shortfall(best),
     )
 
 
@@ -103,34 +135,46 @@ def device_name(device: Device) -> str:
 
 
 def _pairs(text: object) -> list[tuple[str, str]] | None:
+    """The pairs of "name:value,name:value", or None for anything else."""
     if not isinstance(text, str):
         return None
-    parts = [word.split(":") for word in re.sub("[,.;]", " ", text).split()]
-    return [(name, value) for name, value in parts] if all(len(part) == 2 for part in parts) else None
+    pairs = []
+    for word in re.sub("[,.;]", " ", text).split():
+        if word.count(":") != 1:
+            return None
+        name, value = word.split(":")
+        pairs.append((name, value))
+    return pairs
 
 
-def _splits(sizes: dict[str, int], most: int) -> Iterator[tuple[int, int, int]]:
+def _splits(sizes: dict[str, int], most: int) -> Iterator[_Split]:
+    """The splits over at most `most` devices in which each axis divides one of its dimensions."""
+
     def divisors(*names: str) -> list[int]:
         return [count for count in range(1, most + 1) if any(sizes[name] % count == 0 for name in names)]
 
-    options = product(divisors("batch"), divisors("heads", "intermediate_expanded"), divisors("embd"))
-    return (split for split in options if math.prod(split) <= most)
+    for x, y, z in product(divisors("batch"), divisors("heads", "intermediate_expanded"), divisors("embd")):
+        if x * y * z <= most:
+            yield _Split(x, y, z)
 
 
 def _parameters(spec: ModelSpec) -> dict[str, int]:
-    """By the dimension of `_BY_MODEL` that can split them."""
+    """The number of weights that each dimension of `_BY_MODEL` can split. The rest count under the empty name."""
     names = {"heads": "heads", "mlp": "intermediate_expanded", "vocab": "vocab"}
     counts = dict.fromkeys(("", *_BY_MODEL), 0)
     for tensor in spec.tensors().values():
-        counts[next((names[axis] for axis in tensor.axes if axis in names), "")] += math.prod(tensor.shape)
+        dimension = next((names[axis] for axis in tensor.axes if axis in names), "")
+        counts[dimension] += math.prod(tensor.shape)
     return counts
 
 
-def _bytes_per_device(
-    spec: ModelSpec, sizes: dict[str, int], parameters: dict[str, int], x: int, y: int, z: int
-) -> int:
-    """Its slices are float32 whatever the precision, and its first pass always covers the whole context."""
-    split = {"": 1} | {name: y if sizes[name] % y == 0 else 1 for name in _BY_MODEL}
-    weights = sum(count // (split[name] * z) for name, count in parameters.items())
-    per_position = (2 * spec.layers * spec.width + spec.heads * spec.context) // split["heads"]
-    return FLOAT32 * (weights + sizes["batch"] // x * spec.context * (per_position + spec.vocab_size // split["vocab"]))
+def _bytes_per_device(spec: ModelSpec, sizes: dict[str, int], parameters: dict[str, int], split: _Split) -> int:
+    """gpt-neo's memory on a device. Its shards are always float32, and its prefill always covers the whole context."""
+    shards = {"": 1}
+    for name in _BY_MODEL:
+        shards[name] = split.y if sizes[name] % split.y == 0 else 1
+    weights = sum(count // (shards[name] * split.z) for name, count in parameters.items())
+    positions = sizes["batch"] // split.x * spec.context
+    cache_and_scores = (2 * spec.layers * spec.width + spec.heads * spec.context) // shards["heads"]
+    logits = spec.vocab_size // shards["vocab"]
+    return FLOAT32 * (weights + positions * (cache_and_scores + logits))

@@ -15,7 +15,9 @@ _LEAN_BYTES_A_WEIGHT = 3.7
 
 
 @dataclass(frozen=True)
-class Replicas:
+class MtjMesh:
+    """A mesh of mesh-transformer-jax, as its config spells it."""
+
     cores_per_replica: int
     tpu_size: int
     bytes_per_device: int  # for the scripts that read a config
@@ -23,22 +25,25 @@ class Replicas:
     fits: bool
 
 
-def derive_replicas(
+def derive_mtj_mesh(
     footprint: Footprint, batch: int, devices: Sequence[Device], legal: Sequence[int], saved_shards: int | None
-) -> Replicas:
-    """Its mesh has every device. The checkpoint's own count is kept if it can be, since another needs converting."""
-    platform, free = devices[0].platform, min(device.free_bytes for device in devices)
+) -> MtjMesh:
+    """A mesh of every device. It keeps the checkpoint's shard count if it can, since another needs converting."""
+    platform = devices[0].platform
+    free = min(device.free_bytes for device in devices)
     weights = sum(math.prod(tensor.shape) for tensor in footprint.spec.tensors().values())
-    runtime, shape = RUNTIME_BYTES[platform], WorkShape(batch, footprint.spec.context)
+    runtime = RUNTIME_BYTES[platform]
+    shape = WorkShape(batch, footprint.spec.context)
 
-    def option(shards: int) -> Replicas:
+    def option(shards: int) -> MtjMesh:
         sampling = footprint.memory(shape, shards, platform, scoring=True, runtime=runtime).total
         need = max(sampling, _SCRIPT_BYTES_A_WEIGHT * weights // shards + runtime)
         lean = max(sampling, int(_LEAN_BYTES_A_WEIGHT * weights / shards))
-        return Replicas(shards, len(devices), need, lean, need <= free)
+        return MtjMesh(shards, len(devices), need, lean, need <= free)
+
+    def merit(mesh: MtjMesh) -> tuple[bool, bool, int]:
+        needs_no_conversion = mesh.fits and mesh.cores_per_replica == saved_shards
+        return mesh.fits, needs_no_conversion, mesh.cores_per_replica
 
     options = [option(count) for count in legal if len(devices) % count == 0]
-    return max(
-        options,
-        key=lambda each: (each.fits, each.fits and each.cores_per_replica == saved_shards, each.cores_per_replica),
-    )
+    return max(options, key=merit)

@@ -1,6 +1,5 @@
 """What would stop gpt-neo or mesh-transformer-jax even with a rewritten config, and the way past each thing."""
 
-import itertools
 import os
 import shlex
 from collections.abc import Iterator
@@ -11,9 +10,9 @@ from launcher.checkpoints.formats import tf_bundle
 from launcher.checkpoints.search import pointed_path
 from launcher.checkpoints.source import is_dead_bucket
 from launcher.config.gpt_neo import GPT2_DATASETS, dataset_ids
-from launcher.legacy.mesh_tensorflow import Layout
-from launcher.legacy.mesh_transformer_jax import Replicas
-from launcher.legacy.planning import Planning
+from launcher.legacy.mesh_tensorflow import MtfLayout
+from launcher.legacy.mesh_transformer_jax import MtjMesh
+from launcher.legacy.original_plan import OriginalPlan
 from launcher.util.commands import launch
 
 _DATASET_CONFIGS = Path("configs/dataset_configs")  # gpt-neo looks from the folder that it is run in
@@ -26,21 +25,23 @@ class Obstacle:
     is_certain: bool = True  # or else it depends on something that we cannot see
 
 
-def find_obstacles(planning: Planning, command: str = "") -> list[Obstacle]:
-    """`command` is the original tool's, if it is known."""
-    if isinstance(planning.original, Layout):
-        return [*_gpt_neo_weights(planning), *_gpt_neo_datasets(planning)]
-    if isinstance(planning.original, Replicas):
-        return list(_mtj_obstacles(planning, planning.original, command))
+def find_obstacles(original: OriginalPlan, command: str = "") -> list[Obstacle]:
+    """The obstacles in the original tool's way. `command` is its command line, if that is known."""
+    if isinstance(original.mesh, MtfLayout):
+        return [*_gpt_neo_weights(original), *_gpt_neo_datasets(original)]
+    if isinstance(original.mesh, MtjMesh):
+        return list(_mtj_obstacles(original, original.mesh, command))
     return []
 
 
-def _gpt_neo_weights(planning: Planning) -> Iterator[Obstacle]:
-    preflight, folder = planning.preflight, planning.local_folder
+def _gpt_neo_weights(original: OriginalPlan) -> Iterator[Obstacle]:
+    preflight = original.preflight
+    folder = original.local_folder
     if folder is None:
         named = preflight.model.checkpoint or preflight.config.checkpoint or ""
         if "://" in named and not is_dead_bucket(named):
-            yield Obstacle(f"{named} was not checked: gpt-neo predicts from random weights if it is empty", False)
+            text = f"{named} was not checked: gpt-neo predicts from random weights if it is empty"
+            yield Obstacle(text, is_certain=False)
         else:
             yield Obstacle("model_path holds no checkpoint, so gpt-neo would predict from random weights")
         return
@@ -48,7 +49,8 @@ def _gpt_neo_weights(planning: Planning) -> Iterator[Obstacle]:
     if not checkpoint.name.endswith(tf_bundle.SUFFIX):
         yield Obstacle(f"gpt-neo cannot read {checkpoint}, so it would predict from random weights")
         return
-    prefix, pointer = checkpoint.name.removesuffix(tf_bundle.SUFFIX), folder / "checkpoint"
+    prefix = checkpoint.name.removesuffix(tf_bundle.SUFFIX)
+    pointer = folder / "checkpoint"
     pointed = pointed_path(folder)
     if pointed is None or os.path.realpath(folder / pointed) != os.path.realpath(folder / prefix):
         line = shlex.quote(f'model_checkpoint_path: "{prefix}"')
@@ -58,40 +60,55 @@ def _gpt_neo_weights(planning: Planning) -> Iterator[Obstacle]:
         )
 
 
-def _gpt_neo_datasets(planning: Planning) -> Iterator[Obstacle]:
-    for name in dataset_ids(planning.preflight.config.fields):
-        if name not in GPT2_DATASETS and not os.path.isfile(path := _DATASET_CONFIGS / f"{name}.json"):
-            yield Obstacle(
-                f"gpt-neo stops unless you have {path}. 'pile' is GPT-2's tokenizer", _DATASET_CONFIGS.is_dir()
-            )
+def _gpt_neo_datasets(original: OriginalPlan) -> Iterator[Obstacle]:
+    for name in dataset_ids(original.preflight.config.fields):
+        path = _DATASET_CONFIGS / f"{name}.json"
+        if name not in GPT2_DATASETS and not os.path.isfile(path):
+            text = f"gpt-neo stops unless you have {path}. 'pile' is GPT-2's tokenizer"
+            yield Obstacle(text, is_certain=_DATASET_CONFIGS.is_dir())
 
 
-def _mtj_obstacles(planning: Planning, replicas: Replicas, command: str) -> Iterator[Obstacle]:
-    preflight, shards = planning.preflight, planning.saved_shards
+def _mtj_obstacles(original: OriginalPlan, mesh: MtjMesh, command: str) -> Iterator[Obstacle]:
+    preflight = original.preflight
+    shards = original.saved_shards
     named = preflight.config.checkpoint
     has_bucket = named is not None and not is_dead_bucket(named)
     if preflight.has_source and preflight.source.checkpoint.layout != "mtj":
-        yield _conversion(planning, replicas, f"mesh-transformer-jax cannot read {preflight.source.checkpoint}")
-    elif shards not in (None, replicas.cores_per_replica):
-        reason = f"the checkpoint is cut into {shards} shards, but these devices need {replicas.cores_per_replica}"
-        yield _conversion(planning, replicas, reason)
+        yield _conversion(original, mesh, f"mesh-transformer-jax cannot read {preflight.source.checkpoint}")
+    elif shards not in (None, mesh.cores_per_replica):
+        reason = f"the checkpoint is cut into {shards} shards, but these devices need {mesh.cores_per_replica}"
+        yield _conversion(original, mesh, reason)
     if preflight.has_source or not has_bucket:
         place = named if has_bucket else "a bucket of yours, and set bucket and model_dir"
         yield Obstacle(
             f"device_sample.py reads only from a bucket, never from this machine: copy the checkpoint's folder, with "
             f"its meta.json, to {place}",
-            not has_bucket and any(script in command for script in _BUCKET_SCRIPTS),
+            is_certain=not has_bucket and any(script in command for script in _BUCKET_SCRIPTS),
         )
 
 
-def _conversion(planning: Planning, replicas: Replicas, reason: str) -> Obstacle:
-    model, count = planning.preflight.model, replicas.cores_per_replica
-    named = model.checkpoint or planning.preflight.config.checkpoint
-    if not planning.preflight.has_source and (named is None or is_dead_bucket(named)):
+def _conversion(original: OriginalPlan, mesh: MtjMesh, reason: str) -> Obstacle:
+    """An obstacle that `launch convert` removes, with the command to run."""
+    model = original.preflight.model
+    count = mesh.cores_per_replica
+    named = model.checkpoint or original.preflight.config.checkpoint
+    if not original.preflight.has_source and (named is None or is_dead_bucket(named)):
         return Obstacle(f"{reason}. Give your copy with --checkpoint, to get the command that converts it")
-    names = (f"mtj-{count}-shards{'' if number == 1 else f'-{number}'}" for number in itertools.count(1))
-    output = next(name for name in names if not os.path.lexists(name))
-    given = {"--config": model.config, "--checkpoint": model.checkpoint, "--step": model.step}
-    words = [word for option, value in given.items() if value is not None for word in (option, value)]
+    output = _unused_name(f"mtj-{count}-shards")
+    words: list[object] = ["--config", model.config]
+    if model.checkpoint is not None:
+        words += ["--checkpoint", model.checkpoint]
+    if model.step is not None:
+        words += ["--step", model.step]
     command = launch("convert", *words, "--to", "mtj", "--shards", count, "--output", output)
     return Obstacle(f"{reason}. Convert it as follows, and then use the config {output}/config.json\n  {command}")
+
+
+def _unused_name(stem: str) -> str:
+    """The first of STEM, STEM-2, STEM-3, ... that the working folder lacks."""
+    name = stem
+    number = 1
+    while os.path.lexists(name):
+        number += 1
+        name = f"{stem}-{number}"
+    return name

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import InputError, LaunchError
-from launcher.legacy.mesh_tensorflow import Layout, dimensions
+from launcher.legacy.mesh_tensorflow import MtfLayout, dimensions
 from launcher.spec import ModelSpec
 from launcher.util.commands import pip
 
@@ -19,24 +19,31 @@ _SECONDS = 600
 
 
 def judge_layouts(cases: Sequence[dict[str, Any]]) -> list[str | None]:
-    """For each case of `sizes`, `mesh_shape`, `layout` and `devices`: Mesh TensorFlow's error, or None."""
+    """Mesh TensorFlow's error, or None, for each case of `sizes`, `mesh_shape`, `layout` and `devices`."""
     if not (find_spec("mesh_tensorflow") and find_spec("tensorflow")):
         raise InputError(f"--verify needs Mesh TensorFlow. In the clone, run: {pip('install', '.[mtf]')}")
     quiet = {"CUDA_VISIBLE_DEVICES": "", "TF_CPP_MIN_LOG_LEVEL": "3", "NO_GCE_CHECK": "true", "JAX_PLATFORMS": "cpu"}
     try:
         child = subprocess.run(
-            [sys.executable, "-P", _CHILD], input=json.dumps(cases), env=os.environ | quiet, capture_output=True,
-            text=True, errors="replace", timeout=_SECONDS, check=False,
-        )  # fmt: skip
+            [sys.executable, "-P", _CHILD],
+            input=json.dumps(cases),
+            env=os.environ | quiet,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_SECONDS,
+            check=False,
+        )
     except subprocess.TimeoutExpired:
         raise LaunchError(f"Mesh TensorFlow did not finish within {_SECONDS} s.") from None
     if child.returncode:
-        raise LaunchError(f"Mesh TensorFlow failed to run: {' '.join(child.stderr.strip().splitlines()[-1:])}")
+        last_line = child.stderr.strip().rpartition("\n")[2]
+        raise LaunchError(f"Mesh TensorFlow failed to run: {last_line}")
     verdicts: list[str | None] = json.loads(child.stdout.splitlines()[-1])
     return verdicts
 
 
-def verify_layout(spec: ModelSpec, batch: int, layout: Layout) -> str:
+def verify_layout(spec: ModelSpec, batch: int, layout: MtfLayout) -> str:
     devices = len(layout.gpu_ids) if layout.gpu_ids else None
     case = {
         "sizes": dimensions(spec, batch),

@@ -10,7 +10,7 @@ _MOST_WEIGHTS = 500_000_000
 
 
 def import_mesh_tensorflow() -> tuple[Any, Any]:
-    """It asks for two things that TensorFlow has since dropped."""
+    """TensorFlow and Mesh TensorFlow, which asks for two things that TensorFlow has since dropped."""
     import tensorflow.compat.v1 as tf
     from tensorflow.python.framework import ops
 
@@ -23,7 +23,7 @@ def import_mesh_tensorflow() -> tuple[Any, Any]:
 
 
 def build_step(mtf: Any, mesh: Any, sizes: dict[str, int]) -> tuple[Any, float]:
-    """A scalar, and its value. Each weight is the constant that makes its product average its input."""
+    """One layer's mean logit, and its right value. Each weight is the constant that makes a product an average."""
     batch, embd, heads, features, hidden, vocab, memory, sequence = (mtf.Dimension(*pair) for pair in sizes.items())
 
     def project(x: Any, inputs: list[Any], outputs: list[Any]) -> Any:
@@ -32,13 +32,18 @@ def build_step(mtf: Any, mesh: Any, sizes: dict[str, int]) -> tuple[Any, float]:
 
     x = mtf.ones(mesh, [batch, sequence, embd])
     cache = mtf.ones(mesh, [batch, heads, memory, features])
-    scores = mtf.einsum([project(x, [embd], [heads, features]), cache], reduced_dims=[features])
-    x += project(mtf.einsum([mtf.softmax(scores, memory), cache], reduced_dims=[memory]), [heads, features], [embd])
-    x += project(project(x, [embd], [hidden]), [hidden], [embd])
+    queries = project(x, [embd], [heads, features])
+    scores = mtf.einsum([queries, cache], reduced_dims=[features])
+    attended = mtf.einsum([mtf.softmax(scores, memory), cache], reduced_dims=[memory])
+    x += project(attended, [heads, features], [embd])
+    expanded = project(x, [embd], [hidden])
+    x += project(expanded, [hidden], [embd])
     return mtf.reduce_mean(project(x, [embd], [vocab])), 4.0
 
 
 def judge(tf: Any, mtf: Any, case: dict[str, Any]) -> str | None:
+    """Mesh TensorFlow's error for a case, or None if it computes the right value."""
+
     def lower(sizes: dict[str, int]) -> tuple[Any, float]:
         graph = mtf.Graph()
         mesh = mtf.Mesh(graph, "mesh")
@@ -47,7 +52,8 @@ def judge(tf: Any, mtf: Any, case: dict[str, Any]) -> str | None:
         return mtf.Lowering(graph, {mesh: placement}).export_to_tf_tensor(result), expected
 
     try:
-        shape, sizes = mtf.convert_to_shape(case["mesh_shape"]), case["sizes"]
+        shape = mtf.convert_to_shape(case["mesh_shape"])
+        sizes = case["sizes"]
         devices = case["devices"] or shape.size
         with tf.Graph().as_default():
             output, expected = lower(sizes)

@@ -17,11 +17,14 @@ FLOAT32 = 4
 # Python, JAX, the tokenizer and compiled code on the host, as measured; a guess for an accelerator's own context.
 RUNTIME_BYTES: dict[Platform, int] = {"cpu": 300_000_000, "gpu": 500_000_000, "tpu": 250_000_000}
 # CUDA's context grows with the card. PyTorch's users report about 300 MB, and 450 MB on a 48 GB card.
-_SMALL_CARD_BYTES, _SMALL_CARD_RUNTIME = 16 << 30, 300_000_000
+_SMALL_CARD_BYTES = 16 << 30
+_SMALL_CARD_RUNTIME = 300_000_000
 
 
 @dataclass(frozen=True)
 class Memory:
+    """The bytes on one device, by their use."""
+
     weights: int
     cache: int
     activations: int
@@ -36,10 +39,13 @@ class Footprint:
     """A model's sizes, grouped so that each mesh takes only a few sums."""
 
     def __init__(self, spec: ModelSpec, exact_bytes: Mapping[str, int], precision: str) -> None:
-        """`exact_bytes` are known to hold each weight of a tensor exactly."""
-        self.spec, self.precision, self._exact_bytes = spec, precision, exact_bytes
-        self.windows, self.is_integer = Counter(spec.windows), precision in ("int8", "int4")
-        self._groups = Counter[tuple[tuple[Axis, ...], float]]()
+        """`exact_bytes` gives, for each tensor, the bytes that are known to hold one of its weights exactly."""
+        self.spec = spec
+        self.precision = precision
+        self.windows = Counter(spec.windows)
+        self.is_integer = precision in ("int8", "int4")
+        self._exact_bytes = exact_bytes
+        self._groups = Counter[tuple[tuple[Axis, ...], float]]()  # tensors, by their axes and bytes a weight
         self.largest_stored = 0
         for name, tensor in spec.tensors().items():
             loaded: float = FLOAT32
@@ -54,11 +60,13 @@ class Footprint:
         return Footprint(self.spec, self._exact_bytes, precision)
 
     def weights(self, shards: int) -> int:
+        """The bytes of the weights on each of `shards` devices."""
         if shards not in self._weights:
-            self._weights[shards] = sum(
-                int(count * item_bytes * math.prod(shard_size(self.spec, axis, shards) for axis in axes))
-                for (axes, item_bytes), count in self._groups.items()
-            )
+            total = 0
+            for (axes, item_bytes), count in self._groups.items():
+                shard_shape = [shard_size(self.spec, axis, shards) for axis in axes]
+                total += int(count * item_bytes * math.prod(shard_shape))
+            self._weights[shards] = total
         return self._weights[shards]
 
     @cached_property
@@ -69,20 +77,24 @@ class Footprint:
         return FLOAT32 if platform == "cpu" or self.precision == "auto" else 2
 
     def _cache(self, shape: WorkShape, shards: int, platform: Platform) -> int:
-        heads, head_dim = heads_per_shard(self.spec, shards), self.spec.head_dim
+        heads = heads_per_shard(self.spec, shards)
+        head_dim = self.spec.head_dim
         positions = sum(count * shape.cache_length(window) for window, count in self.windows.items())
         value_dim = round_up(head_dim, CACHE_BLOCK) if platform == "cpu" else head_dim
         return self.cache_item_bytes(platform) * shape.slots * heads * positions * (head_dim + value_dim)
 
     def memory(self, shape: WorkShape, shards: int, platform: Platform, scoring: bool, runtime: int) -> Memory:
-        spec, features = self.spec, shard_size(self.spec, "heads", shards)
+        spec = self.spec
+        features = shard_size(spec, "heads", shards)
         row = 4 * spec.width + 4 * features + shard_size(spec, "mlp", shards)
         logit_rows = 2 * shape.slots + (shape.prefill_rows if scoring else 0)
         activations = FLOAT32 * (shape.prefill_rows * row + logit_rows * spec.vocab_size)
+        if platform != "cpu":
+            activations += self._scratch(shape, shards, scoring)
         return Memory(
             weights=self.weights(shards),
             cache=self._cache(shape, shards, platform),
-            activations=activations + (0 if platform == "cpu" else self._scratch(shape, shards, scoring)),
+            activations=activations,
             runtime=runtime,
         )
 
@@ -90,14 +102,21 @@ class Footprint:
         """The most that plain JAX holds beyond the CPU kernels: a layer's scores, or one product's parts."""
         spec = self.spec
         scores = 2 * FLOAT32 * shape.prefill_rows * heads_per_shard(spec, shards) * shape.capacity
-        logit_rows, vocab = shape.prefill_rows if scoring else shape.slots, shard_size(spec, "vocab", shards)
+        logit_rows = shape.prefill_rows if scoring else shape.slots
+        vocab = shard_size(spec, "vocab", shards)
         if self.is_integer:  # a matrix is widened to 16 bits; for few rows, its groups' sums take less
-            widest = max(shard_size(spec, "mlp", shards), vocab * min(2 * logit_rows, INT8.group) // INT8.group)
+            head_columns = vocab * min(2 * logit_rows, INT8.group) // INT8.group
+            widest = max(shard_size(spec, "mlp", shards), head_columns)
             return max(scores, 2 * spec.width * widest)
-        return max(scores, 3 * FLOAT32 * logit_rows * vocab if self.precision == "auto" else 0)
+        if self.precision == "auto":
+            return max(scores, 3 * FLOAT32 * logit_rows * vocab)
+        return scores
 
     def host_peak_while_loading(self) -> int:
-        """One tensor as stored and as laid out. On the CPU, the largest comes first, so little else is there."""
+        """The host's most bytes while loading: one tensor as stored and as laid out.
+
+        On the CPU, the largest tensor comes first, so little else is there.
+        """
         return RUNTIME_BYTES["cpu"] + 2 * self.largest_stored
 
 

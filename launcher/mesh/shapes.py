@@ -20,28 +20,31 @@ class Work:
 
 @dataclass(frozen=True)
 class WorkShape:
-    """What one copy of the model works on at a time."""
+    """What one replica of the model works on at a time."""
 
     slots: int  # sequences in flight
     capacity: int  # positions that each can reach
 
     @classmethod
     def for_work(cls, sequences: int, most_slots: int, longest: int, context: int) -> "WorkShape":
-        """Slots are 1, 4, 16, ... and capacities 128, 256, 512, ..., each up to its limit."""
-        slots, capacity = 1, _SMALLEST_CAPACITY
+        """The smallest shape for this work: 1, 4, 16, ... slots of 128, 256, 512, ... positions, up to the limits."""
+        slots = 1
         while slots < sequences:
             slots *= 4
+        capacity = _SMALLEST_CAPACITY
         while capacity < longest:
             capacity *= 2
         return cls(min(slots, most_slots), min(capacity, round_up(context, CACHE_BLOCK)))
 
     @property
     def prefill_rows(self) -> int:
-        """Tokens in a step that reads prompts. A step that only decodes has one row a slot."""
+        """The tokens in a prefill step. A decode step has one row a slot."""
         return max(_PREFILL_ROWS, 2 * self.slots)
 
     def cache_length(self, window: int | None) -> int:
-        """A local layer reuses its cache as a ring: it needs only its window and one step's new tokens."""
+        """The positions in a layer's cache. A local layer's is a ring of its window and one step's new tokens."""
         if window is None:
             return self.capacity
-        return min(self.capacity, round_up(window + self.prefill_rows, CACHE_BLOCK)) if window else 0
+        if window == 0:
+            return 0
+        return min(self.capacity, round_up(window + self.prefill_rows, CACHE_BLOCK))

@@ -13,15 +13,15 @@ _LAUNCH_SECONDS = 2e-5  # for each device that a step is sent to
 
 @dataclass(frozen=True)
 class StepTime:
-    """In seconds. Reading and arithmetic overlap; collectives do not."""
+    """The parts of a decode step, in seconds. Memory traffic and arithmetic overlap; collectives do not."""
 
-    reading: float
+    memory_traffic: float
     arithmetic: float
     collectives: float
 
     @property
     def total(self) -> float:
-        return max(self.reading, self.arithmetic) + self.collectives
+        return max(self.memory_traffic, self.arithmetic) + self.collectives
 
 
 def step_time(
@@ -35,20 +35,27 @@ def step_time(
     local_devices: int,
     across_hosts: bool,
 ) -> StepTime:
-    """For `rows` sequences on each copy of the model, halfway to their longest."""
+    """The time of a step with `rows` sequences on each replica, halfway to their longest."""
     spec = footprint.spec
-    features, hidden, vocab = (shard_size(spec, axis, shards) for axis in ("heads", "mlp", "vocab"))
-    in_view = sum(
-        count * min(longest // 2, longest if size is None else size) for size, count in footprint.windows.items()
-    )
-    cached = 2 * rows * features * in_view
-    products = rows * spec.width * (spec.layers * (4 * features + 2 * hidden) + vocab) + cached
+    features = shard_size(spec, "heads", shards)
+    hidden = shard_size(spec, "mlp", shards)
+    vocab = shard_size(spec, "vocab", shards)
+    attended = 0  # positions, over all layers
+    for window, layers in footprint.windows.items():
+        attended += layers * (longest // 2 if window is None else min(longest // 2, window))
+    cached_values = 2 * rows * features * attended
+    bytes_read = footprint.weights(shards) + footprint.cache_item_bytes(platform) * cached_values
+    columns = spec.layers * (4 * features + 2 * hidden) + vocab
+    products = rows * spec.width * columns + cached_values
 
-    rate, delay = (speed.network_bytes, speed.network_delay) if across_hosts else (speed.link_bytes, speed.link_delay)
-    sums = 1 + spec.layers * (1 if spec.parallel_block else 2)
-    moved = FLOAT32 * rows * (2 * sums * spec.width + spec.vocab_size) * (shards - 1) / shards
+    rate = speed.network_bytes if across_hosts else speed.link_bytes
+    delay = speed.network_delay if across_hosts else speed.link_delay
+    all_reduces = 1 + spec.layers * (1 if spec.parallel_block else 2)
+    bytes_sent = FLOAT32 * rows * (2 * all_reduces * spec.width + spec.vocab_size) * (shards - 1) / shards
+    latency = (all_reduces + 1) * delay * math.log2(shards)
+    dispatch = _LAUNCH_SECONDS * (local_devices - 1)
     return StepTime(
-        reading=(footprint.weights(shards) + footprint.cache_item_bytes(platform) * cached) / speed.memory_bytes,
+        memory_traffic=bytes_read / speed.memory_bytes,
         arithmetic=2 * products / speed.flops,
-        collectives=(sums + 1) * delay * math.log2(shards) + moved / rate + _LAUNCH_SECONDS * (local_devices - 1),
+        collectives=latency + bytes_sent / rate + dispatch,
     )

@@ -33,7 +33,7 @@ def check_devices(preflight: Preflight) -> None:
 
 
 def plan_run(preflight: Preflight, work: Work | None = None) -> Plan:
-    """Work that is not yet known is planned as one batch of the full context, or failing that as it fits."""
+    """The plan for a run. Unknown work is planned as one batch of the full context, or failing that as it fits."""
 
     def plan_on(host: Host, devices: tuple[Device, ...]) -> Plan:
         planned = work or preflight.full_batch
@@ -52,18 +52,20 @@ def plan_run(preflight: Preflight, work: Work | None = None) -> Plan:
 
 
 def on_free_devices(preflight: Preflight, use: Callable[[Host, tuple[Device, ...]], T]) -> T:
-    """Waits while the checks, or `use`, find the devices busy."""
+    """The result of `use` on the admitted devices. It waits while the checks, or `use`, find them busy."""
     # A mistake in the files should not surface only after the wait.
     preflight.vocabulary, preflight.sampling_defaults  # noqa: B018
     run = preflight.run
-    deadline, announced = time.monotonic() + run.wait, False
+    deadline = time.monotonic() + run.wait
+    announced = False
     while True:
         host = Host()
         try:
             admission = admit(host, DeviceRequest.parse(run.devices))
             result = use(host, admission.devices)
         except BusyError as error:
-            if (left := deadline - time.monotonic()) <= 0:
+            left = deadline - time.monotonic()
+            if left <= 0:
                 raise
             if not announced:
                 log.warning("waiting up to %g s: %s", run.wait, str(error).partition("\n")[0])

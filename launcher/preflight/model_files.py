@@ -19,27 +19,29 @@ _ORBAX_NAMES = ("_METADATA", "_CHECKPOINT_METADATA", "_sharding", ".zarray", "za
 
 
 def refuse_model_file(output: Path, preflight: Preflight) -> None:
-    """For an output that is text. A binary file in the model's folders is weights, whether this run reads it or not."""
+    """Refuses a text output that would replace one of the model's files."""
     if not output.is_file():
         return
     is_input = any(output.samefile(path) for path in model_files(preflight))
     is_among_them = any(_lies_in(output, folder) for folder in _local_folders(preflight))
-    if is_input or (is_among_them and (output.name in _ORBAX_NAMES or is_binary(start_of(output, TELLING_BYTES)))):
+    if is_input or (is_among_them and _is_weights(output)):
         raise InputError(f"--output {output} would replace the input: it is one of the model's files. Name another.")
 
 
 def model_files(preflight: Preflight) -> Iterator[Path]:
-    """Those on this machine."""
+    """The model's files that are on this machine."""
     paths = [preflight.config.path]
     if preflight.model.tokenizer:
         paths.append(Path(preflight.model.tokenizer).expanduser())
-    if preflight.has_source and (checkpoint := preflight.source.checkpoint).is_downloaded():
+    if preflight.has_source and preflight.source.checkpoint.is_downloaded():
+        checkpoint = preflight.source.checkpoint
         checkpoint.tensors  # noqa: B018 - reading the headers finds the files
         paths += checkpoint.files
     if preflight.config.tokenizer:
         paths.append(preflight.config.path.parent / preflight.config.tokenizer)
     for folder in _local_folders(preflight):
-        paths += [*(folder / name for name in _NAMES), *folder.glob(f"*{SHARD_INDEX}")]
+        paths += [folder / name for name in _NAMES]
+        paths += folder.glob(f"*{SHARD_INDEX}")
     return (path for path in paths if isinstance(path, Path) and path.is_file())
 
 
@@ -54,6 +56,11 @@ def _local_folders(preflight: Preflight) -> Iterator[Path]:
             yield folder.path
 
 
+def _is_weights(file: Path) -> bool:
+    """Whether a file in the model's folders belongs to weights. Any binary one does, read by this run or not."""
+    return file.name in _ORBAX_NAMES or is_binary(start_of(file, TELLING_BYTES))
+
+
 def _lies_in(file: Path, folder: Path) -> bool:
-    """Either as it is named, or where its links lead."""
+    """Whether a file is in a folder, either as it is named or where its links lead."""
     return any(place.is_relative_to(folder.resolve()) for place in (file.parent.resolve(), file.resolve()))

@@ -11,7 +11,7 @@ from launcher.checkpoints.source import Place, Source, config_at, find_source, l
 from launcher.checkpoints.tensor import Tensor
 from launcher.config.fields import Config
 from launcher.config.generation import GenerationConfig
-from launcher.errors import InputError
+from launcher.errors import InputError, Option
 from launcher.mesh.axes import MeshShape
 from launcher.mesh.memory import Footprint
 from launcher.mesh.planner import Demand
@@ -31,7 +31,10 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Preflight:
-    """Each stage runs on first use, so that weights on the hub are fetched only once all else is in order."""
+    """A model's config, tensors and tokenizer, checked against each other and the options.
+
+    Each stage runs on first use, so that weights on the hub are fetched only once all else is in order.
+    """
 
     model: ModelOptions
     run: RunOptions
@@ -61,7 +64,7 @@ class Preflight:
 
     @cached_property
     def config(self) -> Config:
-        """Looks at weights only if they are needed to find the config."""
+        """The config. The weights are looked at only if they are needed to find it."""
         return self._named_config or self.source.config
 
     @cached_property
@@ -78,7 +81,7 @@ class Preflight:
 
     @cached_property
     def early_spec(self) -> ModelSpec:
-        """The description, as far as it can be known without a download."""
+        """The model's spec, as far as it can be known without a download."""
         if not self.has_source:
             return self.config.spec
         if not self.source.is_on_hub:
@@ -90,7 +93,8 @@ class Preflight:
     def context(self) -> int:
         longest = self.early_spec.context
         if (self.run.context or 0) > longest:
-            raise InputError(f"--context {self.run.context} is longer than the model's. Use {longest} or less.")
+            asked = Option("context", self.run.context)
+            raise InputError(asked, f" is longer than the model's. Use {longest} or less.")
         return self.run.context or longest
 
     @cached_property
@@ -123,18 +127,24 @@ class Preflight:
         return InputProcessor(self.vocabulary, self.context, params, self.sampling_defaults.new_tokens)
 
     def demand(self, work: Work, *, fetch: bool) -> Demand:
-        """Until the weights are read, their stored type is the bound, unless the config records a narrower one."""
-        spec, is_own = self.early_spec, self.model.checkpoint is None and self.model.revision is None
-        most_bytes = self.config.exact_bytes if is_own else 8
-        described = (self.has_source and self.source.saved_config) or self.config
+        """What the planner needs to know for this work. With `fetch`, it downloads the weights to be exact."""
+        spec = self.early_spec
+        # Until the weights are read, their stored type is the bound, unless their own config records a narrower one.
+        has_own_weights = self.model.checkpoint is None and self.model.revision is None
+        most_bytes = self.config.exact_bytes if has_own_weights else 8
+        saved = self.source.saved_config if self.has_source else None
+        described = saved or self.config
         stored: dict[str, int] = defaultdict(lambda: min(described.stored_bytes, most_bytes))
         if self.has_source and (fetch or self.source.checkpoint.is_downloaded()):
             if self.spec.vocab_size != spec.vocab_size:
                 folder = self.tensors["embedding.weight"].file.parent
                 raise InputError(
                     f"{self.source.checkpoint} has {self.spec.vocab_size} tokens, but its config says "
-                    f"{spec.vocab_size}. Give its folder as --config, which trusts the tensors: {folder}"
+                    f"{spec.vocab_size}. Give its folder as ",
+                    Option("config"),
+                    f", which trusts the tensors: {folder}",
                 )
             spec = self.spec
             stored = {name: min(tensor.dtype.itemsize, most_bytes) for name, tensor in self.tensors.items()}
-        return Demand(Footprint(spec, stored, self.run.precision), work, self.context, self.run.batch, self.mesh)
+        footprint = Footprint(spec, stored, self.run.precision)
+        return Demand(footprint, work, self.context, self.run.batch, self.mesh)

@@ -18,6 +18,7 @@ from launcher.devices.catalogue import named_hardware
 from launcher.legacy.json_edit import with_values
 from launcher.legacy.mesh_tensorflow import derive_layout, dimensions, objection
 from launcher.legacy.obstacles import find_obstacles
+from launcher.legacy.original_plan import OriginalPlan
 from launcher.legacy.verify import judge_layouts
 from launcher.mesh.axes import MeshShape
 from launcher.mesh.memory import Footprint
@@ -53,7 +54,7 @@ def test_a_small_model_leaves_devices_idle_until_the_batch_needs_them():
 def test_a_large_model_is_split_inside_a_host_unless_memory_forbids():
     roomy = choice("gpt-j-6b", "t4:32", sequences=4)
     assert (roomy.shortfall, roomy.plan.across_hosts) == (0, False)
-    groups = (group for _, group in roomy.plan.groups)
+    groups = (replica.devices for replica in roomy.plan.replicas)
     assert all(len({device.host for device in group}) == 1 for group in groups)
     tight = choice("gpt-j-6b", "gpu-3GiB:32")
     assert (tight.shortfall, tight.plan.across_hosts) == (0, True)
@@ -108,7 +109,7 @@ def test_the_report_draws_each_device_and_gives_its_reason():
 def test_every_public_config_plans_on_any_count(path):
     for devices in [f"a100:{count}" for count in (*range(1, 17), 256)] + ["tpu-v3-8", "tpu-v3-256"]:
         plan = planning(path, devices)
-        facts = plan.facts()
+        facts = plan.facts() | OriginalPlan(plan).facts()
         assert facts["fits"] or (devices == "a100:1" and path.stem.startswith("gpt3_13B"))
         if "layout" in facts:
             names = facts.get("gpu_ids", ["device:TPU:0"] * len(plan.devices))
@@ -188,7 +189,7 @@ def test_verify(tiny, tmp_path):
 
 def test_another_shard_count_needs_a_conversion(tmp_path):
     config = write_json(tmp_path / "config.json", GPT_J_6B)
-    assert not any(each.is_certain for each in find_obstacles(planning(config, "tpu-v3-32")))
+    assert not any(each.is_certain for each in find_obstacles(OriginalPlan(planning(config, "tpu-v3-32"))))
     result = plan_command("--config", config, "--devices", "a100:2", "--output", tmp_path / "new.json")
     assert json.loads((tmp_path / "new.json").read_text()) == GPT_J_6B | {"cores_per_replica": 2, "tpu_size": 2}
     assert "these devices need 2. Give your copy with --checkpoint" in result.stderr
@@ -210,7 +211,10 @@ def test_the_advice_to_convert_runs_as_printed_and_its_config_then_passes(tmp_pa
 
 def test_gpt_j_fits_the_original_only_where_its_optimiser_does(tmp_path):
     config = write_json(tmp_path / "config.json", GPT_J_6B)
-    fits = {name: planning(config, name).facts() for name in ("t4:1", "rtx3090:1", "h100:1", "tpu-v2-8", "tpu-v3-8")}
+    fits = {
+        name: OriginalPlan(planning(config, name)).facts()
+        for name in ("t4:1", "rtx3090:1", "h100:1", "tpu-v2-8", "tpu-v3-8")
+    }
     assert [facts["original_fits"] for facts in fits.values()] == [False, False, True, False, True]
     assert fits["t4:1"]["original_bytes_per_device"] == pytest.approx(12 * 6.05e9, rel=0.01)
     arguments = ("--devices", "t4:1", "--precision", "bfloat16", "--output", tmp_path / "new.json")
