@@ -9,11 +9,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from launcher.checkpoints.layouts.naming import huggingface_tensors
 from launcher.checkpoints.tensor import Tensor, sliceable
 from launcher.checkpoints.writers import mtj
 from launcher.checkpoints.writers.export import Export
-from launcher.config.files import bundled_configs, read_config
+from launcher.checkpoints.writers.huggingface import huggingface_tensors
+from launcher.config.dialects import bundled_configs, read_config
 from launcher.config.huggingface import huggingface_values
 from launcher.devices.device import Device
 from launcher.engine.startup import load_model

@@ -16,8 +16,8 @@ import numpy as np
 from benchmarks.common.arguments import parser_with_folder
 from benchmarks.common.measured import launch
 from benchmarks.common.random_models import random_tensors, shape_of, write_shards
-from launcher.checkpoints.layouts.naming import huggingface_tensors
-from launcher.config.files import read_config
+from launcher.checkpoints.writers.huggingface import huggingface_tensors
+from launcher.config.dialects import read_config
 from tests.originals import NEO_2_7B, mesh_tensorflow_variables, write_bundle, write_json
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from launcher.checkpoints.folders import Folder
-from launcher.errors import InputError
+from launcher.errors import InputError, Option
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 
@@ -14,5 +14,7 @@ def refuse_adapters(folders: Iterable[Folder]) -> None:
             raise InputError(
                 f"{folder} holds a PEFT adapter ({name}), such as a LoRA, which launch does not apply. Merge it into "
                 "its base with peft's merge_and_unload, and save that in a folder of its own. To run full weights "
-                "without the adapter, or ones that already include it, add --adapter none."
+                "without the adapter, or ones that already include it, add ",
+                Option("adapter", "none"),
+                ".",
             )

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
 
 from launcher.checkpoints.folders import Folder, PlainFolder
-from launcher.checkpoints.formats import flax, keras, mtj_shards, orbax, pytorch, safetensors, tf_bundle
+from launcher.checkpoints.formats.base import START_BYTES, FileFormat, FolderFormat
 from launcher.checkpoints.formats.damage import damage_explained, require_few
-from launcher.checkpoints.pinned import PinnedFiles
+from launcher.checkpoints.formats.table import FILE_FORMATS
+from launcher.checkpoints.pinned import PinnedFile, PinnedFiles
 from launcher.checkpoints.remote import AnyPath
 from launcher.checkpoints.tensor import Tensor
 from launcher.config.binary import unread_model
@@ -16,17 +16,18 @@ from launcher.config.files import read_mapping
 from launcher.errors import InputError, brief
 
 SHARD_INDEX = ".index.json"
-_READERS = (safetensors, pytorch, keras, flax)
-_FOLDER_READERS = {"mtj": mtj_shards.read_headers, "orbax": orbax.read_headers}
 _ARCHIVES = (b"\x28\xb5\x2f\xfd", b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"7z\xbc\xaf", b"Rar!")
-_START_BYTES, _MOST_INDEX_BYTES = 512, 16 << 20
+_WEB_PAGES = (b"<!doc", b"<html", b"<?xml", b"<head")
+_MOST_INDEX_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """One set of weights: a file, the files that an index lists, or a folder."""
+
     folder: Folder
     name: str  # of a weight file or the index of several; empty where the whole folder is the checkpoint
-    layout: Literal["files", "mtj", "orbax"] = "files"
+    folder_format: FolderFormat | None = None  # None for files, which are each recognised as they are read
     step: int | None = None
     files: PinnedFiles = field(default_factory=PinnedFiles, init=False, compare=False)  # filled by `tensors`
 
@@ -38,24 +39,27 @@ class Checkpoint:
 
     @property
     def shard_count(self) -> int | None:
-        """Of a mesh-transformer-jax checkpoint, from its files: the config's own count is often edited."""
-        return (
-            mtj_shards.count_shards(self.folder.path)
-            if self.layout == "mtj" and isinstance(self.folder, PlainFolder)
-            else None
-        )
+        """How many model-parallel ranks the files are cut into, or None. The config's own count is often edited."""
+        if self.folder_format and self.folder_format.count_shards and isinstance(self.folder, PlainFolder):
+            return self.folder_format.count_shards(self.folder.path)
+        return None
+
+    @property
+    def implies_gpt2_tokens(self) -> bool:
+        return self.folder_format is not None and self.folder_format.implies_gpt2_tokens
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
-        """By stored name, from the headers alone."""
-        if self.layout != "files":
+        """The tensors by stored name, from the headers alone."""
+        if self.folder_format:
             assert isinstance(self.folder, PlainFolder)
             with damage_explained(self.folder):
-                return _FOLDER_READERS[self.layout](self.folder.path, self.files)
+                return self.folder_format.read_headers(self.folder.path, self.files)
         tensors: dict[str, Tensor] = {}
         for file in map(self.folder.file, self._file_names()):
             for name, tensor in _read_file(file, self.files).items():
-                if (first := tensors.setdefault(name, tensor)) is not tensor:
+                first = tensors.setdefault(name, tensor)
+                if first is not tensor:
                     raise InputError(f"{brief(name)} is in both {first.file} and {file}: they are of different saves.")
             with damage_explained(self):
                 require_few(len(tensors))
@@ -74,29 +78,33 @@ class Checkpoint:
         return sorted(set(shards.values()))
 
 
-def is_recognised(file: AnyPath) -> bool:
-    with damage_explained(file), file.open("rb") as opened:
-        start = opened.read(_START_BYTES)
-    return any(reader.recognises(start) for reader in _READERS)
+def is_recognised(path: AnyPath) -> bool:
+    with damage_explained(path):
+        file = PinnedFile(path)
+        return _format_of(file, _start_of(file)) is not None
+
+
+def _start_of(file: PinnedFile) -> bytes:
+    with file.open() as opened:
+        return opened.read(START_BYTES)
+
+
+def _format_of(file: PinnedFile, start: bytes) -> FileFormat | None:
+    return next((each for each in FILE_FORMATS if each.recognises(file, start)), None)
 
 
 def _read_file(path: AnyPath, files: PinnedFiles) -> dict[str, Tensor]:
     with damage_explained(path):
         file = files[path]
-        with file.open() as opened:
-            start = opened.read(_START_BYTES)
+        start = _start_of(file)
         if start.startswith(b"version https://git-lfs"):
             raise InputError(f"{file} is a Git LFS pointer, not the weights. Run `git lfs pull` in its repository.")
-        if start.lstrip()[:5].lower() in (b"<!doc", b"<html", b"<?xml", b"<head"):
+        if start.lstrip().lower().startswith(_WEB_PAGES):
             raise InputError(
                 f"{file} is a web page, not the weights. Download it again from the file's direct address."
             )
-        if path.name.endswith(tf_bundle.SUFFIX) or tf_bundle.is_index(file):
-            return tf_bundle.read_headers(file, files)
-        for reader in _READERS:
-            if reader.recognises(start):
-                tensors: dict[str, Tensor] = reader.read_headers(file)
-                return tensors
+        if file_format := _format_of(file, start):
+            return file_format.read_headers(file, files)
     if start.startswith(_ARCHIVES) or start[257:262] == b"ustar":
         raise InputError(f"{file} is an archive, not the weights themselves. Unpack it first, as with `tar -xf`.")
     if kind := unread_model(start):

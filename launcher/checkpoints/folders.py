@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Protocol
 
 from launcher.checkpoints.remote import AnyPath
-from launcher.errors import InputError, LaunchError
+from launcher.errors import InputError, LaunchError, Option
 from launcher.util.cache import cache_folder, fingerprint, read_cached, write_cached
 
 log = logging.getLogger(__name__)
@@ -142,7 +142,10 @@ class HubFolder:
                     f"{self} is neither a path here nor a model that the hub will give us. Check the spelling, "
                     "and for a private model run `hf auth login`."
                 ) from error
+            cause = str(error).strip().partition("\n")[0]
             raise LaunchError(
-                f"cannot fetch {self} from the hub: {str(error).strip().partition(chr(10))[0]}. Check the network "
-                "and free disk space, or give a local copy with --checkpoint."
+                f"cannot fetch {self} from the hub: {cause}. Check the network "
+                "and free disk space, or give a local copy with ",
+                Option("checkpoint"),
+                ".",
             ) from error

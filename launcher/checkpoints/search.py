@@ -7,22 +7,22 @@ from dataclasses import replace
 
 from launcher.checkpoints.containers import SHARD_INDEX, Checkpoint, is_recognised
 from launcher.checkpoints.folders import Folder, HubFolder, PlainFolder
-from launcher.checkpoints.formats import orbax, tf_bundle
+from launcher.checkpoints.formats import orbax, tf_bundle, tf_names
+from launcher.checkpoints.formats.base import FolderFormat
+from launcher.checkpoints.formats.table import FILE_FORMATS, FOLDER_FORMATS
 from launcher.checkpoints.remote import AnyPath
-from launcher.errors import InputError
+from launcher.errors import InputError, Option, Part
 
 log = logging.getLogger(__name__)
 
-_USUAL_FILES = ("model.safetensors", "pytorch_model.bin", "flax_model.msgpack", "tf_model.h5")
+_USUAL_FILES = tuple(name for each in FILE_FORMATS for name in each.usual_names)
 _USUAL_NAMES = tuple(name + ending for name in _USUAL_FILES for ending in ("", SHARD_INDEX))
-_WEIGHT_ENDINGS = (".safetensors", ".h5", ".msgpack", ".bin", ".pt", ".pth")
+_WEIGHT_ENDINGS = tuple(suffix for each in FILE_FORMATS for suffix in each.suffixes)
 _NOT_WEIGHTS = re.compile(
     r"(training_args|optimizer|scheduler|scaler|rng_state|adapter_model|opt_state).*|.*-\d+-of-\d+\..*"
 )
 _ARCHIVE_ENDINGS = (".tar", ".zstd", ".zst", ".gz", ".tgz", ".zip", ".xz", ".bz2", ".7z")
 _STEP = re.compile(r"(?:checkpoint[-_]|step[-_])?([0-9]{1,18})")
-_BUNDLE_PART = re.compile(r"(.+)\.(?:index|meta|data-\d{5}-of-\d{5})")
-_ORBAX_ITEMS = ("params", "default", "state", "model")
 
 
 class NoWeights(InputError):
@@ -40,21 +40,37 @@ def has_weights(folder: AnyPath) -> bool:
 
 def pick_checkpoint(place: AnyPath | HubFolder, step: int | None) -> Checkpoint:
     """The folder's own weights, which a finished run leaves; else its newest complete step; or the step asked for."""
-    if isinstance(place, HubFolder):
-        found = list(_usual_files(place))
-    else:
-        found = list(_checkpoints_under(place)) if place.is_dir() else _named_by_file(place) if place.is_file() else []
+    found = _checkpoints_at(place)
     if not found:
         raise _no_weights(place)
-    steps = sorted((each for each in found if each.step is not None), key=lambda each: -(each.step or 0))
+    steps = [each for each in found if each.step is not None]
+    steps.sort(key=lambda each: each.step or 0, reverse=True)
     if step is not None:
-        known = ", ".join(str(each.step) for each in reversed(steps)) or "none, so leave --step out"
-        for checkpoint in steps:
-            if checkpoint.step == step:
-                return checkpoint
-        raise InputError(f"--step {step} is not in {place}. Its steps are: {known}.")
+        return _asked_step(place, steps, step)
     if found[0].step is None:
         return found[0]
+    return _first_complete(steps)
+
+
+def _checkpoints_at(place: AnyPath | HubFolder) -> list[Checkpoint]:
+    if isinstance(place, HubFolder):
+        return _usual_files(place)
+    if place.is_dir():
+        return list(_checkpoints_under(place))
+    return _named_by_file(place) if place.is_file() else []
+
+
+def _asked_step(place: AnyPath | HubFolder, steps: list[Checkpoint], step: int) -> Checkpoint:
+    for checkpoint in steps:
+        if checkpoint.step == step:
+            return checkpoint
+    known: list[Part] = ["none, so leave ", Option("step"), " out"]
+    if steps:
+        known = [", ".join(str(each.step) for each in reversed(steps))]
+    raise InputError(Option("step", step), f" is not in {place}. Its steps are: ", *known, ".")
+
+
+def _first_complete(steps: list[Checkpoint]) -> Checkpoint:
     errors = []
     for checkpoint in steps:
         try:
@@ -68,22 +84,22 @@ def pick_checkpoint(place: AnyPath | HubFolder, step: int | None) -> Checkpoint:
     raise errors[0]
 
 
-def _usual_files(folder: Folder) -> Iterator[Checkpoint]:
-    if name := folder.first_of(*_USUAL_NAMES):
-        yield Checkpoint(folder, name)
+def _usual_files(folder: Folder) -> list[Checkpoint]:
+    name = folder.first_of(*_USUAL_NAMES)
+    return [Checkpoint(folder, name)] if name else []
 
 
 def _named_by_file(file: AnyPath) -> list[Checkpoint]:
-    """People point at a bundle by any of its files, or by the `checkpoint` file beside it."""
-    if file.name == "checkpoint" and (beside := list(_checkpoints_in(file.parent))):
+    """The checkpoints that a file stands for. People name a bundle by any of its files, or by the pointer beside it."""
+    if file.name == tf_names.POINTER and (beside := _checkpoints_in(file.parent)):
         return beside
-    part = _BUNDLE_PART.fullmatch(file.name)
-    return [_bundle(file.parent, part[1]) if part else Checkpoint(PlainFolder(file.parent), file.name)]
+    if index := tf_names.index_of(file.name):
+        return [_bundle(file.parent, index)]
+    return [Checkpoint(PlainFolder(file.parent), file.name)]
 
 
-def _bundle(folder: AnyPath, prefix: str) -> Checkpoint:
-    step = re.fullmatch(r".*-([0-9]{1,18})", prefix)
-    return Checkpoint(PlainFolder(folder), prefix + tf_bundle.SUFFIX, step=int(step[1]) if step else None)
+def _bundle(folder: AnyPath, index: str) -> Checkpoint:
+    return Checkpoint(PlainFolder(folder), index, step=tf_names.step_of(index))
 
 
 def _children(folder: AnyPath) -> list[AnyPath]:
@@ -94,6 +110,7 @@ def _children(folder: AnyPath) -> list[AnyPath]:
 
 
 def _checkpoints_under(folder: AnyPath) -> Iterator[Checkpoint]:
+    """The folder's own checkpoints, then those of its steps."""
     for own in _checkpoints_in(folder):
         yield replace(own, step=step_of(folder)) if own.step is None else own
     for child in _children(folder):
@@ -102,60 +119,51 @@ def _checkpoints_under(folder: AnyPath) -> Iterator[Checkpoint]:
             if child.name.startswith("checkpoint_") and not child.is_dir():
                 yield Checkpoint(PlainFolder(folder), child.name, step=step)
             elif child.is_dir():
-                yield from (replace(checkpoint, step=step) for checkpoint in _checkpoints_in(child))
+                for checkpoint in _checkpoints_in(child):
+                    yield replace(checkpoint, step=step)
 
 
-def _checkpoints_in(folder: AnyPath) -> Iterator[Checkpoint]:
+def _checkpoints_in(folder: AnyPath) -> list[Checkpoint]:
+    """The checkpoints that lie in the folder itself. It gives none where several are a choice for the user."""
     if orbax.UNFINISHED in folder.name:
-        return
-    plain, children = PlainFolder(folder), _children(folder)
+        return []
+    plain = PlainFolder(folder)
+    children = _children(folder)
     names = [child.name for child in children]
-    if usual := list(_usual_files(plain)):
-        yield from usual
-    elif any(re.fullmatch(r"shard_\d+", name) for name in names) or (folder / "shard_0" / "0.npz").is_file():
-        yield Checkpoint(plain, "", "mtj")
-    elif _is_orbax(folder):
-        yield Checkpoint(plain, "", "orbax")
-    elif prefixes := _bundle_prefixes(names) or _pointed_prefix(folder):
-        bundles = [_bundle(folder, prefix) for prefix in sorted(prefixes)]
-        # A bundle with no step is what a run started from, as OpenAI's model.ckpt is. Several are a choice to make.
-        yield from [each for each in bundles if each.step is not None] or (bundles if len(bundles) == 1 else [])
-    elif items := [child for child in children if child.is_dir() and step_of(child) is None and _is_orbax(child)]:
-        usual_items = [item for name in _ORBAX_ITEMS for item in items if item.name == name]
-        if usual_items or len(items) == 1:
-            yield Checkpoint(PlainFolder((usual_items or items)[0]), "", "orbax")
-    elif len(lone := list(filter(_holds_weights, children))) == 1:
-        yield Checkpoint(plain, lone[0].name)
+    if usual := _usual_files(plain):
+        return usual
+    for folder_format in FOLDER_FORMATS:
+        if any(map(folder_format.marks, names)) or folder_format.recognises(folder):
+            return [Checkpoint(plain, "", folder_format)]
+    if indices := tf_names.indices_in(folder, names):
+        bundles = [_bundle(folder, index) for index in indices]
+        # A bundle with no step is what a run started from, as OpenAI's model.ckpt is.
+        return [each for each in bundles if each.step is not None] or _if_alone(bundles)
+    for folder_format in FOLDER_FORMATS:
+        if items := _items(children, folder_format):
+            usual = [items[name] for name in folder_format.item_names if name in items]
+            return usual[:1] or _if_alone(list(items.values()))
+    return _if_alone([Checkpoint(plain, child.name) for child in children if _holds_weights(child)])
+
+
+def _items(children: list[AnyPath], folder_format: FolderFormat) -> dict[str, Checkpoint]:
+    """The checkpoints of one format in a step's subfolders, by name."""
+    if not folder_format.item_names:
+        return {}
+    return {
+        child.name: Checkpoint(PlainFolder(child), "", folder_format)
+        for child in children
+        if child.is_dir() and step_of(child) is None and folder_format.recognises(child)
+    }
+
+
+def _if_alone(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+    return checkpoints if len(checkpoints) == 1 else []
 
 
 def _holds_weights(file: AnyPath) -> bool:
     named_so = file.name.endswith(_WEIGHT_ENDINGS) and not _NOT_WEIGHTS.fullmatch(file.name)
     return named_so and file.is_file() and is_recognised(file)
-
-
-def _bundle_prefixes(names: list[str]) -> set[str]:
-    """A bundle that has lost its index or its data still counts, so that the error names the lost file."""
-    parts = filter(None, map(_BUNDLE_PART.fullmatch, names))
-    return {part[1] for part in parts if ".ckpt" in part[0] or ".data-" in part[0]}
-
-
-def pointed_path(folder: AnyPath) -> str | None:
-    """What TensorFlow's `checkpoint` file names."""
-    if not (folder / "checkpoint").is_file():
-        return None
-    with (folder / "checkpoint").open("rb") as pointer:
-        match = re.search(rb'^model_checkpoint_path: *"(.*)"', pointer.read(4096), re.MULTILINE)
-    return match[1].decode(errors="replace") if match else None
-
-
-def _pointed_prefix(folder: AnyPath) -> set[str]:
-    """For a web server that lists nothing. The pointer's own folder is another machine's, so only its name counts."""
-    match = re.fullmatch(r"(?:.*[/\\])?([\w.-]+)", pointed_path(folder) or "", re.ASCII)
-    return {match[1]} if match and (folder / (match[1] + tf_bundle.SUFFIX)).is_file() else set()
-
-
-def _is_orbax(folder: AnyPath) -> bool:
-    return orbax.UNFINISHED not in folder.name and bool(PlainFolder(folder).first_of(*orbax.MARKERS))
 
 
 def _no_weights(place: AnyPath | HubFolder) -> InputError:
@@ -169,4 +177,6 @@ def _no_weights(place: AnyPath | HubFolder) -> InputError:
             )
     files = [path.name for path in paths if path.name.endswith((*_WEIGHT_ENDINGS, tf_bundle.SUFFIX))]
     seen = f" It has {', '.join(files[:4])}." if files else ""
-    return NoWeights(f"{place} holds no weights that launch can read.{seen} Give a folder or file with --checkpoint.")
+    return NoWeights(
+        f"{place} holds no weights that launch can read.{seen} Give a folder or file with ", Option("checkpoint"), "."
+    )

@@ -12,9 +12,9 @@ from launcher.checkpoints.folders import Folder, HubFolder, PlainFolder, is_hub_
 from launcher.checkpoints.formats import tf_bundle
 from launcher.checkpoints.remote import AnyPath, RemotePath
 from launcher.checkpoints.search import NoWeights, has_weights, pick_checkpoint, step_of
+from launcher.config.dialects import UnknownDialect, bundled_configs, read_config
 from launcher.config.fields import Config
-from launcher.config.files import UnknownDialect, bundled_configs, read_config
-from launcher.errors import InputError, brief, suggest
+from launcher.errors import InputError, Option, Part, brief, suggest
 from launcher.options import ModelOptions
 
 log = logging.getLogger(__name__)
@@ -27,12 +27,14 @@ _SAMPLE_BUCKETS = ("gs://your-bucket/", "gs://your-cloud-bucket/")  # in the ori
 
 @dataclass(frozen=True)
 class Source:
+    """The config and the weights of a run, and the folders in which its other files may lie."""
+
     options: ModelOptions
     config: Config
     checkpoint: Checkpoint
     saved_config: Config | None  # the one that lies with the weights
     folders: tuple[Folder, ...]  # the weights' own, then those of its step and its run
-    config_folder: Folder  # where --config's file lies
+    config_folder: Folder  # where the named config lies
 
     @property
     def configs(self) -> list[Config]:
@@ -48,25 +50,19 @@ class Source:
 
 
 def config_at(named: Place) -> Config | None:
-    return _config_in([_as_folder(named)]) if isinstance(named, HubFolder) or named.is_dir() else read_config(named)
+    """The config that a file is, or that a folder holds."""
+    if isinstance(named, HubFolder) or named.is_dir():
+        return _config_in([_as_folder(named)])
+    return read_config(named)
 
 
 def find_source(options: ModelOptions, named: Place, found: Config | None, *, local_only: bool = False) -> Source:
-    """`named` is what --config names, and `found` the config that it is or holds."""
-    config = None if isinstance(named, HubFolder) or named.is_dir() else found
-    if options.checkpoint is not None:
-        if local_only and not os.path.exists(os.path.expanduser(options.checkpoint)) and _is_remote(options.checkpoint):
-            raise NoWeights(f"{options.checkpoint} is remote, and a plan reads only local weights.")
-        place = locate(options.checkpoint, Path(), options.revision, "--checkpoint")
-    else:
-        place = named if config is None else _own_weights(config, options.revision, local_only)
-    if isinstance(place, HubFolder) and local_only:
-        raise NoWeights(f"{place} is on the hub, and a plan reads only local weights.")
-    if options.revision is not None and not isinstance(place, HubFolder):
-        raise InputError(f"--revision is for models on the hub, but {place} is not there. Leave it out.")
+    """The source of a run. `named` is what the option `config` names, and `found` the config that it is or holds."""
+    config = None if _is_folder(named) else found
+    place = _weights_place(options, named, config, local_only)
     adapters_matter = options.adapter is None and not local_only  # they change no plan
     if adapters_matter:  # first, since a folder with only an adapter has no weights to find
-        refuse_adapters(_as_folder(each) for each in (named, place) if isinstance(each, HubFolder) or each.is_dir())
+        refuse_adapters(_as_folder(each) for each in (named, place) if _is_folder(each))
     checkpoint = pick_checkpoint(place, options.step)
     folders = _folders_around(checkpoint)
     if adapters_matter:
@@ -77,23 +73,46 @@ def find_source(options: ModelOptions, named: Place, found: Config | None, *, lo
         if config is None:
             raise
         saved = None
-    config = config or (saved if options.checkpoint is None else found)
+    if config is None:
+        config = saved if options.checkpoint is None else found
     if config is None:
         raise InputError(
-            f"{named} has no {' or '.join(CONFIG_NAMES)}. Describe the model with --config, such as --config gpt2, "
-            "and give these weights with --checkpoint."
+            f"{named} has no {' or '.join(CONFIG_NAMES)}. Describe the model with ",
+            Option("config"),
+            ", such as ",
+            Option("config", "gpt2"),
+            ", and give these weights with ",
+            Option("checkpoint"),
+            ".",
         )
     return Source(options, config, checkpoint, saved, folders, _as_folder(named))
 
 
-def locate(text: str, base: AnyPath, revision: str | None, role: str) -> Place:
+def _weights_place(options: ModelOptions, named: Place, config: Config | None, local_only: bool) -> Place:
+    """Where to look for the weights. `config` is None if `named` is a folder."""
+    if options.checkpoint is not None:
+        if local_only and _is_remote(options.checkpoint):
+            raise NoWeights(f"{options.checkpoint} is remote, and a plan reads only local weights.")
+        place = locate(options.checkpoint, Path(), options.revision, Option("checkpoint"))
+    elif config is None:
+        place = named
+    else:
+        place = _own_weights(config, options.revision, local_only)
+    if isinstance(place, HubFolder) and local_only:
+        raise NoWeights(f"{place} is on the hub, and a plan reads only local weights.")
+    if options.revision is not None and not isinstance(place, HubFolder):
+        raise InputError(Option("revision"), f" is for models on the hub, but {place} is not there. Leave it out.")
+    return place
+
+
+def locate(text: str, base: AnyPath, revision: str | None, role: Part) -> Place:
+    """The path, address or hub repository that a text names. `role` is the option or config key that gave it."""
+    stated = (role, f" is {brief(text, 300)}")
+    if text.startswith(_OLD_BUCKETS):
+        raise NoWeights(*stated, ", a bucket that has closed. Give your copy with ", Option("checkpoint"), ".")
+    if text.startswith(_SAMPLE_BUCKETS):
+        raise NoWeights(*stated, ", a placeholder. Give your weights with ", Option("checkpoint"), ".")
     if "://" in text:
-        if text.startswith(_OLD_BUCKETS):
-            raise NoWeights(
-                f"{role} is {brief(text, 300)}, a bucket that has closed. Give your copy with --checkpoint."
-            )
-        if text.startswith(_SAMPLE_BUCKETS):
-            raise NoWeights(f"{role} is {brief(text, 300)}, a placeholder. Give your weights with --checkpoint.")
         return RemotePath.parse(text)
     if isinstance(base, RemotePath):
         return HubFolder(text, revision) if is_hub_id(text) else base / text
@@ -103,8 +122,8 @@ def locate(text: str, base: AnyPath, revision: str | None, role: str) -> Place:
             return candidate
     if is_hub_id(text, base):
         return HubFolder(text, revision)
-    kind = InputError if role.startswith("--") else NoWeights
-    raise kind(f"{role} is {brief(text, 300)}, but {path.absolute()} does not exist. Correct the path.")
+    kind = InputError if isinstance(role, Option) else NoWeights
+    raise kind(*stated, f", but {path.absolute()} does not exist. Correct the path.")
 
 
 def is_dead_bucket(url: str) -> bool:
@@ -112,24 +131,36 @@ def is_dead_bucket(url: str) -> bool:
 
 
 def _is_remote(text: str) -> bool:
+    if os.path.exists(os.path.expanduser(text)):
+        return False
     return "://" in text or is_hub_id(text)
 
 
+def _is_folder(place: Place) -> bool:
+    return isinstance(place, HubFolder) or place.is_dir()
+
+
 def _as_folder(place: Place) -> Folder:
-    return place if isinstance(place, HubFolder) else PlainFolder(place if place.is_dir() else place.parent)
+    if isinstance(place, HubFolder):
+        return place
+    return PlainFolder(place if place.is_dir() else place.parent)
 
 
 def _config_in(folders: Sequence[Folder]) -> Config | None:
-    found = (folder.file(name) for folder in folders if (name := folder.first_of(*CONFIG_NAMES)))
-    return next(map(read_config, found), None)
+    for folder in folders:
+        if name := folder.first_of(*CONFIG_NAMES):
+            return read_config(folder.file(name))
+    return None
 
 
 def _folders_around(checkpoint: Checkpoint) -> tuple[Folder, ...]:
+    """The checkpoint's own folder, then those of its step and its run."""
     if not isinstance(checkpoint.folder, PlainFolder):
         return (checkpoint.folder,)
     paths = [checkpoint.folder.path.absolute()]
-    is_item = checkpoint.layout == "orbax" and not checkpoint.folder.first_of(*CONFIG_NAMES)
-    if is_item and step_of(paths[-1]) is None:  # Orbax stores no config, and its tree may have any name
+    may_be_item = checkpoint.folder_format and checkpoint.folder_format.item_names
+    is_item = may_be_item and not checkpoint.folder.first_of(*CONFIG_NAMES)
+    if is_item and step_of(paths[-1]) is None:  # an item stores no config, and may have any name
         paths.append(paths[-1].parent)
     if step_of(paths[-1]) is not None:
         paths.append(paths[-1].parent)
@@ -137,26 +168,30 @@ def _folders_around(checkpoint: Checkpoint) -> tuple[Folder, ...]:
 
 
 def locate_config(options: ModelOptions) -> Place:
-    text, bundled = options.config, bundled_configs()
+    """The file, folder or hub repository that the option `config` names."""
+    text = options.config
+    bundled = bundled_configs()
     # A model saved in ./gpt2 wins over the bundled name, lest the base model stand in for it.
     if text.lower() in bundled and not (Path(text).is_dir() and has_weights(Path(text))):
         return bundled[text.lower()]
     if not os.path.exists(os.path.expanduser(text)) and "/" not in text:
         raise InputError(
-            f"--config {brief(text)} is not a file or folder here, a bundled name, or a hub id (owner/name). "
-            + suggest(text.lower(), bundled)
+            Option("config"),
+            f" {brief(text)} is not a file or folder here, a bundled name, or a hub id (owner/name). ",
+            suggest(text.lower(), bundled),
         )
-    return locate(text, Path(), options.revision if options.checkpoint is None else None, "--config")
+    revision = options.revision if options.checkpoint is None else None
+    return locate(text, Path(), revision, Option("config"))
 
 
 def _own_weights(config: Config, revision: str | None, local_only: bool) -> Place:
+    """Where the weights that a config names lie."""
     folder: AnyPath = config.path.parent
     named = config.checkpoint
     if named is None:
         return folder
-    if config.dialect == "gpt-neo" and "://" not in named:
+    if config.checkpoint_may_start_from_cwd and "://" not in named:
         named = os.path.expanduser(named)
-        # It has no hub ids, and its paths start from wherever it was run.
         found = (path for path in (folder / named, Path(named)) if path.is_dir())
         named = str(next(found, folder / named).absolute())
     is_here = isinstance(folder, Path) and "://" not in named and os.path.exists(folder / os.path.expanduser(named))
@@ -165,7 +200,9 @@ def _own_weights(config: Config, revision: str | None, local_only: bool) -> Plac
         if Path(named).name != own_name and not named.startswith(_OLD_BUCKETS):
             raise NoWeights(
                 f"{config.path} names the checkpoint {brief(named, 300)}, which is not on this machine, while other "
-                f"weights lie beside it in {folder.absolute()}. Say which you mean with --checkpoint."
+                f"weights lie beside it in {folder.absolute()}. Say which you mean with ",
+                Option("checkpoint"),
+                ".",
             )
         log.warning("%s is not on this machine: using the weights beside the config, in %s", named, folder.absolute())
         return folder

@@ -62,6 +62,11 @@ class Tensor:
 
         return replace(self, shape=tuple(map(len, kept)), fetch=fetch)
 
+    def sliced(self, axis: int, start: int, stop: int) -> "Tensor":
+        """The tensor's entries from `start` to `stop` along one axis."""
+        earlier_axes = (slice(None),) * axis
+        return self[(*earlier_axes, slice(start, stop))]
+
     def transposed(self) -> "Tensor":
         def fetch(box: Box) -> list[Piece]:
             return [(corner[::-1], values.T) for corner, values in self.fetch(box[::-1])]

@@ -6,13 +6,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn, TypeVar
 
-from launcher.errors import InputError, brief, suggest
+from launcher.errors import InputError, Part, brief, suggest
 from launcher.spec import ModelSpec
 
 T = TypeVar("T")
-Dialect = Literal["launch", "huggingface", "gpt-neo", "mesh-transformer-jax", "openai"]
 MOST_LAYERS = 4096
-_LARGEST_SIZE = 2**24
+LARGEST_SIZE = 2**24
 _SIZE_KEYS = {
     "width": ("width", "hidden_size", "n_embd", "d_model"),
     "heads": ("heads", "num_attention_heads", "num_heads", "n_head", "n_heads"),
@@ -21,11 +20,11 @@ _SIZE_KEYS = {
 
 @dataclass(frozen=True)
 class Fields:
-    """A key set to null counts as absent. A default of None makes a key required."""
+    """A config's keys and values. A key set to null counts as absent. A default of None makes a key required."""
 
     values: Mapping[str, Any]
 
-    def integer(self, key: str, default: int | None = None, least: int = 1, most: int = _LARGEST_SIZE) -> int:
+    def integer(self, key: str, default: int | None = None, least: int = 1, most: int = LARGEST_SIZE) -> int:
         value = self._get(key, default)
         number = _as_number(value)
         if not (number.is_integer() and least <= number <= most):
@@ -98,8 +97,8 @@ class Fields:
             if self.values.get(key):
                 self.refuse(key, "off: launch does not compute that variant")
 
-    def refuse(self, key: str, rule: str) -> NoReturn:
-        raise InputError(f"{key} is {brief(self.values.get(key))}, but it must be {rule}.")
+    def refuse(self, key: str, *rule: Part) -> NoReturn:
+        raise InputError(f"{key} is {brief(self.values.get(key))}, but it must be ", *rule, ".")
 
     def _get(self, key: str, default: object) -> Any:
         value = self.values.get(key)
@@ -110,12 +109,15 @@ class Fields:
 
 @dataclass(frozen=True)
 class Config:
+    """What a config file says: the model, and where its other files are."""
+
     path: Any  # a Path, or a remote file that acts as one
     spec: ModelSpec
-    dialect: Dialect
+    dialect: str  # the NAME of the module that read it
     fields: Fields = field(compare=False)
     end_tokens: tuple[int, ...] | None = None  # None if the config does not say
     checkpoint: str | None = None  # a path, relative to the config's folder, a URL or a hub id
+    checkpoint_may_start_from_cwd: bool = False  # for a tool that has no hub ids, and opens paths from where it runs
     revision: str | None = None
     tokenizer: str | None = None
     implies_gpt2_tokens: bool = False  # for when no tokenizer lies with the weights

@@ -6,7 +6,7 @@ from typing import Any
 
 from launcher.config.fields import Config, Fields
 from launcher.config.files import MOST_CONFIG_BYTES, read_mapping
-from launcher.errors import InputError, brief
+from launcher.errors import InputError, Option, Part, brief
 from launcher.sampling_params import SamplingDefaults, SamplingParams
 
 GENERATION_CONFIG = "generation_config.json"
@@ -74,7 +74,7 @@ class GenerationConfig:
         try:
             return Fields(self.values).token_ids("eos_token_id")
         except InputError as error:
-            raise self._refusal(str(error)) from None
+            raise self._refusal(*error.parts) from None
 
     def uncomputed_keys(self) -> list[str]:
         return [key for key, value in self.values.items() if value not in _NOT_COMPUTED.get(key, (value,))]
@@ -93,19 +93,23 @@ class GenerationConfig:
             new_tokens = fields.integer("max_new_tokens") if "max_new_tokens" in self.values else None
             return SamplingDefaults(options, new_tokens)
         except InputError as error:
-            raise self._refusal(str(error)) from None
+            raise self._refusal(*error.parts) from None
 
-    def _refusal(self, problem: str) -> InputError:
-        return InputError(f"{self.path}: {problem} To run without these settings, add --generation-config none.")
+    def _refusal(self, *problem: Part) -> InputError:
+        return InputError(
+            f"{self.path}: ", *problem, " To run without these settings, add ", Option("generation_config", "none"), "."
+        )
 
 
 def _option(fields: Fields, key: str) -> Any:
-    option, value = _OPTIONS[key], fields.values[key]
+    """The value that a key gives its sampling option."""
+    option = _OPTIONS[key]
+    value = fields.values[key]
     if key != "stop_strings":
         number = fields.number(key)
         value = int(number) if number.is_integer() else number
     try:
         SamplingParams.from_keywords({option: value})
     except InputError:
-        fields.refuse(key, f"a value that --{option.replace('_', '-')} takes")
+        fields.refuse(key, "a value that ", Option(option), " takes")
     return value

@@ -6,19 +6,22 @@ from launcher.config.families import FEATURES
 from launcher.config.fields import MOST_LAYERS, Config, Fields
 from launcher.spec import Activation, ModelSpec
 
+NAME = "gpt-neo"
 _ACTIVATIONS: dict[str, Activation] = {"gelu": "gelu_tanh", "relu": "relu", "silu": "silu", "swish": "silu"}
 _UNSUPPORTED = ("share_parameters", "moe_layers", "mlp_glu", "num_mem_kv", "mlm_training")
 # The dataset files that its repository has for GPT-2's tokenizer. Their ids overwrite the config's own.
 GPT2_DATASETS = ("pile", "openwebtext2_new_inputs")
 
 
-def is_gpt_neo(fields: Fields) -> bool:
-    return "n_vocab" in fields.values and bool({"attention_types", "mesh_shape", "model_path"} & fields.values.keys())
+def recognises(fields: Fields) -> bool:
+    has_own_key = any(key in fields.values for key in ("attention_types", "mesh_shape", "model_path"))
+    return has_own_key and "n_vocab" in fields.values
 
 
-def read_gpt_neo(path: Path, fields: Fields) -> Config:
+def read(path: Path, fields: Fields) -> Config:
     fields.refuse_any(_UNSUPPORTED)
-    width, heads = fields.integer("n_embd"), fields.integer("n_head")
+    width = fields.integer("n_embd")
+    heads = fields.integer("n_head")
     rotary = fields.values.get("rotary_emb") is not None  # even `false` turns it on
     untied = fields.flag("no_weight_tie", False)
     spec = ModelSpec(
@@ -47,10 +50,11 @@ def read_gpt_neo(path: Path, fields: Fields) -> Config:
     return Config(
         path,
         spec,
-        "gpt-neo",
+        NAME,
         fields,
         end_tokens=None if uses_gpt2 else fields.token_ids("eos_id"),
         checkpoint=fields.text("model_path"),
+        checkpoint_may_start_from_cwd=True,
         implies_gpt2_tokens=uses_gpt2,
         stored_bytes=2 if fields.values.get("precision") == "bfloat16" else 4,
         batch=fields.integer("predict_batch_size", 1, most=4096),
@@ -58,6 +62,7 @@ def read_gpt_neo(path: Path, fields: Fields) -> Config:
 
 
 def dataset_ids(fields: Fields) -> list[str]:
+    """The names of the config's datasets. An entry is a name, or a list that starts with one."""
     entries = fields.values.get("datasets")
     listed = entries if isinstance(entries, list) else []
     return [str(entry[0] if isinstance(entry, list) and entry else entry) for entry in listed]

@@ -1,13 +1,16 @@
 """The config.json that transformers writes. A missing key has the default that transformers gives it."""
 
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from launcher.config.families import FEATURES
-from launcher.config.fields import MOST_LAYERS, Config, Fields
+from launcher.config.fields import LARGEST_SIZE, MOST_LAYERS, Config, Fields
 from launcher.spec import Activation, Family, ModelSpec
 
-_FAMILIES: dict[str, Family] = {"gpt2": "gpt2", "gpt_neo": "gpt-neo", "gptj": "gpt-j"}
+NAME = "huggingface"
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
@@ -17,73 +20,170 @@ _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
 }
-# For each family, the key and default of its layers, heads, width and context.
-_SIZES: dict[Family, dict[str, int]] = {
-    "gpt2": {"n_layer": 12, "n_head": 12, "n_embd": 768, "n_positions": 1024},
-    "gpt-j": {"n_layer": 28, "n_head": 16, "n_embd": 4096, "n_positions": 2048},
-    "gpt-neo": {"num_layers": 24, "num_heads": 16, "hidden_size": 2048, "max_position_embeddings": 2048},
-}
-_CLASSES: dict[Family, str] = {"gpt2": "GPT2LMHeadModel", "gpt-neo": "GPTNeoForCausalLM", "gpt-j": "GPTJForCausalLM"}
-_COMMON_NAMES = ("num_hidden_layers", "num_attention_heads", "hidden_size", "max_position_embeddings")
 _UNSUPPORTED = ("scale_attn_by_inverse_layer_idx", "add_cross_attention", "pruned_heads", "quantization_config")
 
 
-def is_huggingface(fields: Fields) -> bool:
+class Key(NamedTuple):
+    name: str
+    default: int
+
+
+@dataclass(frozen=True)
+class ModelType:
+    """How the config of one `model_type` spells a model."""
+
+    family: Family
+    architecture: str  # transformers' class
+    layers: Key
+    heads: Key
+    width: Key
+    context: Key
+    read_own: Callable[[Fields, int], dict[str, Any]]  # from the head size: the ModelSpec fields that only it states
+    write_own: Callable[[ModelSpec], dict[str, Any]]  # the keys for those fields
+    mlp_width_key: str = "n_inner"
+    activation_key: str = "activation_function"
+    norm_epsilon_key: str = "layer_norm_epsilon"
+    default_activation: str = "gelu_new"
+    default_vocab_size: int = 50257
+    default_tied_head: bool = True
+
+
+def _read_gpt2(fields: Fields, _head_dim: int) -> dict[str, Any]:
+    return {"scaled_attention": fields.flag("scale_attn_weights", True)}
+
+
+def _write_gpt2(spec: ModelSpec) -> dict[str, Any]:
+    return {"scale_attn_weights": spec.scaled_attention}
+
+
+def _read_gpt_neo(fields: Fields, _head_dim: int) -> dict[str, Any]:
+    window = fields.integer("window_size", 256)
+    if kinds := fields.values.get("attention_layers"):
+        windows = fields.windows("attention_layers", kinds, window)
+    else:
+        windows = fields.repeated_windows("attention_types", window, [[["global", "local"], 12]])
+    return {"windows": windows, "scaled_attention": False}
+
+
+def _write_gpt_neo(spec: ModelSpec) -> dict[str, Any]:
+    kinds = ["local" if window else "global" for window in spec.windows]
+    window = next(filter(None, spec.windows), 256)
+    return {"attention_types": [[kinds, 1]], "attention_layers": kinds, "window_size": window}
+
+
+def _read_gpt_j(fields: Fields, head_dim: int) -> dict[str, Any]:
+    default = head_dim if "rotary_dim" in fields.values else 64  # null rotates the whole head
+    return {"rotary_dims": fields.integer("rotary_dim", default)}
+
+
+def _write_gpt_j(spec: ModelSpec) -> dict[str, Any]:
+    return {"rotary_dim": spec.rotary_dims}
+
+
+MODEL_TYPES = {
+    "gpt2": ModelType(
+        family="gpt2",
+        architecture="GPT2LMHeadModel",
+        layers=Key("n_layer", 12),
+        heads=Key("n_head", 12),
+        width=Key("n_embd", 768),
+        context=Key("n_positions", 1024),
+        read_own=_read_gpt2,
+        write_own=_write_gpt2,
+    ),
+    "gpt_neo": ModelType(
+        family="gpt-neo",
+        architecture="GPTNeoForCausalLM",
+        layers=Key("num_layers", 24),
+        heads=Key("num_heads", 16),
+        width=Key("hidden_size", 2048),
+        context=Key("max_position_embeddings", 2048),
+        read_own=_read_gpt_neo,
+        write_own=_write_gpt_neo,
+        mlp_width_key="intermediate_size",
+    ),
+    "gptj": ModelType(
+        family="gpt-j",
+        architecture="GPTJForCausalLM",
+        layers=Key("n_layer", 28),
+        heads=Key("n_head", 16),
+        width=Key("n_embd", 4096),
+        context=Key("n_positions", 2048),
+        read_own=_read_gpt_j,
+        write_own=_write_gpt_j,
+        default_vocab_size=50400,
+        default_tied_head=False,
+    ),
+}
+
+
+def recognises(fields: Fields) -> bool:
     return "model_type" in fields.values or "n_positions" in fields.values  # transformers 2 wrote no model_type
 
 
-def read_huggingface(path: Path, fields: Fields) -> Config:
-    family = fields.choice("model_type", _FAMILIES, "gpt2")
+def read(path: Path, fields: Fields) -> Config:
+    model_type = fields.choice("model_type", MODEL_TYPES, "gpt2")
     fields.refuse_any(_UNSUPPORTED)
-    layers, heads, width, context = (
-        fields.integer(common if common in fields.values else key, default, most=most)
-        for (key, default), common, most in zip(
-            _SIZES[family].items(), _COMMON_NAMES, (MOST_LAYERS, *[2**24] * 3), strict=True
-        )
-    )
-    is_neo = family == "gpt-neo"
-    spec = ModelSpec(
-        family=family,
+    spec = _read_spec(fields, model_type)
+    dtype = fields.values.get("dtype") or fields.values.get("torch_dtype")
+    stored_bytes = 2 if dtype in ("bfloat16", "float16") else 4
+    return Config(path, spec, NAME, fields, fields.token_ids("eos_token_id"), stored_bytes=stored_bytes)
+
+
+def _read_spec(fields: Fields, model_type: ModelType) -> ModelSpec:
+    layers = _size(fields, model_type.layers, "num_hidden_layers", most=MOST_LAYERS)
+    heads = _size(fields, model_type.heads, "num_attention_heads")
+    width = _size(fields, model_type.width, "hidden_size")
+    context = _size(fields, model_type.context, "max_position_embeddings")
+    features: dict[str, Any] = {"windows": (None,) * layers, "rotary_dims": 0, "scaled_attention": True}
+    features |= FEATURES[model_type.family]
+    features |= model_type.read_own(fields, width // heads)
+    return ModelSpec(
+        family=model_type.family,
         layers=layers,
         heads=heads,
         width=width,
-        mlp_width=fields.integer("intermediate_size" if is_neo else "n_inner", 4 * width),
-        vocab_size=fields.integer("vocab_size", 50400 if family == "gpt-j" else 50257),
+        mlp_width=fields.integer(model_type.mlp_width_key, 4 * width),
+        vocab_size=fields.integer("vocab_size", model_type.default_vocab_size),
         context=context,
-        windows=_neo_windows(fields) if is_neo else (None,) * layers,
-        rotary_dims=_rotary_dims(fields, width // heads) if family == "gpt-j" else 0,
-        activation=fields.choice("activation_function", _ACTIVATIONS, "gelu_new"),
-        norm_epsilon=fields.positive("layer_norm_epsilon", 1e-5),
-        scaled_attention=fields.flag("scale_attn_weights", True) if family == "gpt2" else not is_neo,
-        tied_head=fields.flag("tie_word_embeddings", family != "gpt-j"),
-        **FEATURES[family],
+        activation=fields.choice(model_type.activation_key, _ACTIVATIONS, model_type.default_activation),
+        norm_epsilon=fields.positive(model_type.norm_epsilon_key, 1e-5),
+        tied_head=fields.flag("tie_word_embeddings", model_type.default_tied_head),
+        **features,
     )
-    is_narrow = (fields.values.get("dtype") or fields.values.get("torch_dtype")) in ("bfloat16", "float16")
-    return Config(
-        path, spec, "huggingface", fields, fields.token_ids("eos_token_id"), stored_bytes=2 if is_narrow else 4
-    )
+
+
+def _size(fields: Fields, key: Key, alias: str, most: int = LARGEST_SIZE) -> int:
+    """One of the model's sizes. The alias, which transformers takes for every model type, wins."""
+    name = alias if alias in fields.values else key.name
+    return fields.integer(name, key.default, most=most)
+
+
+def keras_used_erf(config: Config) -> bool:
+    """Whether this model ran with the exact GELU in TensorFlow, as GPT-2's gelu_new did in transformers 4.2 to 4.10."""
+    if config.spec.family != "gpt2" or config.spec.activation != "gelu_tanh":
+        return False
+    version = re.match(r"4\.(\d+)\.", str(config.fields.values.get("transformers_version")))
+    return version is not None and 2 <= int(version[1]) <= 10
 
 
 def huggingface_values(spec: ModelSpec, end_tokens: tuple[int, ...], dtype: str) -> dict[str, Any]:
-    kinds = ["local" if window else "global" for window in spec.windows]
-    own: dict[Family, dict[str, Any]] = {
-        "gpt2": {"n_inner": spec.mlp_width, "scale_attn_weights": spec.scaled_attention},
-        "gpt-j": {"n_inner": spec.mlp_width, "rotary_dim": spec.rotary_dims},
-        "gpt-neo": {
-            "intermediate_size": spec.mlp_width,
-            "attention_types": [[kinds, 1]],
-            "attention_layers": kinds,
-            "window_size": next(filter(None, spec.windows), 256),
-        },
-    }
+    """The config.json that describes a model."""
+    name = next(name for name, each in MODEL_TYPES.items() if each.family == spec.family)
+    model_type = MODEL_TYPES[name]
+    activation = next(word for word, kind in _ACTIVATIONS.items() if kind == spec.activation)
     return {
-        "model_type": next(name for name, family in _FAMILIES.items() if family == spec.family),
-        "architectures": [_CLASSES[spec.family]],
-        **dict(zip(_SIZES[spec.family], (spec.layers, spec.heads, spec.width, spec.context), strict=True)),
-        **own[spec.family],
+        "model_type": name,
+        "architectures": [model_type.architecture],
+        model_type.layers.name: spec.layers,
+        model_type.heads.name: spec.heads,
+        model_type.width.name: spec.width,
+        model_type.context.name: spec.context,
+        model_type.mlp_width_key: spec.mlp_width,
+        **model_type.write_own(spec),
         "vocab_size": spec.vocab_size,
-        "activation_function": next(name for name, kind in _ACTIVATIONS.items() if kind == spec.activation),
-        "layer_norm_epsilon": spec.norm_epsilon,
+        model_type.activation_key: activation,
+        model_type.norm_epsilon_key: spec.norm_epsilon,
         "tie_word_embeddings": spec.tied_head,
         "bos_token_id": next(iter(end_tokens), None),
         "eos_token_id": token_ids_value(end_tokens),
@@ -92,15 +192,5 @@ def huggingface_values(spec: ModelSpec, end_tokens: tuple[int, ...], dtype: str)
 
 
 def token_ids_value(tokens: tuple[int, ...]) -> list[int] | int | None:
+    """Token ids as transformers writes them: a list of several, one alone, or null."""
     return list(tokens) if len(tokens) > 1 else next(iter(tokens), None)
-
-
-def _rotary_dims(fields: Fields, head_dim: int) -> int:
-    return fields.integer("rotary_dim", head_dim if "rotary_dim" in fields.values else 64)  # null turns them all
-
-
-def _neo_windows(fields: Fields) -> tuple[int | None, ...]:
-    window = fields.integer("window_size", 256)
-    if fields.values.get("attention_layers"):
-        return fields.windows("attention_layers", fields.values["attention_layers"], window)
-    return fields.repeated_windows("attention_types", window, [[["global", "local"], 12]])

@@ -1,5 +1,6 @@
 """The JSON of mesh-transformer-jax, which made GPT-J. Its `cores_per_replica` is often edited, so it is not trusted."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,19 +9,18 @@ from launcher.config.families import FEATURES
 from launcher.config.fields import MOST_LAYERS, Config, Fields
 from launcher.spec import ModelSpec
 
+NAME = "mesh-transformer-jax"
 MOST_SHARDS = 8  # its scripts for one host assert this
 
 
-def is_mesh_transformer_jax(fields: Fields) -> bool:
+def recognises(fields: Fields) -> bool:
     return "d_model" in fields.values and "n_vocab" in fields.values
 
 
-def read_mesh_transformer_jax(path: Path, fields: Fields) -> Config:
-    layers, width, heads = (
-        fields.integer("layers", most=MOST_LAYERS),
-        fields.integer("d_model"),
-        fields.integer("n_heads"),
-    )
+def read(path: Path, fields: Fields) -> Config:
+    layers = fields.integer("layers", most=MOST_LAYERS)
+    width = fields.integer("d_model")
+    heads = fields.integer("n_heads")
     rotary = fields.choice("pe", {"rotary": True, "fixed": False})
     fields.choice("norm", {"layernorm": None})
     spec = ModelSpec(
@@ -39,11 +39,12 @@ def read_mesh_transformer_jax(path: Path, fields: Fields) -> Config:
         tied_head=False,
         **FEATURES["gpt-j"],
     )
-    bucket, folder = fields.text("bucket"), fields.text("model_dir")
+    bucket = fields.text("bucket")
+    folder = fields.text("model_dir")
     return Config(
         path,
         spec,
-        "mesh-transformer-jax",
+        NAME,
         fields,
         checkpoint=f"gs://{bucket}/{folder}" if bucket and folder else None,
         implies_gpt2_tokens=True,
@@ -52,11 +53,13 @@ def read_mesh_transformer_jax(path: Path, fields: Fields) -> Config:
 
 
 def legal_shard_counts(spec: ModelSpec) -> list[int]:
-    return [count for count in range(1, spec.heads + 1) if spec.heads % count == spec.vocab_size % count == 0]
+    """The shard counts that divide both the heads and the vocabulary."""
+    common = math.gcd(spec.heads, spec.vocab_size)
+    return [count for count in range(1, common + 1) if common % count == 0]
 
 
 def script_shard_counts(spec: ModelSpec) -> list[int]:
-    """The legal ones that its scripts for one host take."""
+    """The legal shard counts that its scripts for one host take."""
     return [count for count in legal_shard_counts(spec) if count <= MOST_SHARDS]
 
 

@@ -8,6 +8,7 @@ from launcher.config.fields import MOST_LAYERS, Config, Fields
 from launcher.errors import InputError, brief, suggest
 from launcher.spec import Activation, Family, ModelSpec
 
+NAME = "launch"
 FORMAT_VERSION = 1
 
 _KEYS = (
@@ -17,16 +18,24 @@ _KEYS = (
 )
 
 
-def read_native(path: Path, fields: Fields) -> Config:
+def recognises(fields: Fields) -> bool:
+    return "family" in fields.values
+
+
+def read(path: Path, fields: Fields) -> Config:
     if fields.integer("format", FORMAT_VERSION) > FORMAT_VERSION:
         fields.refuse("format", f"at most {FORMAT_VERSION} for this version of launch: upgrade it")
     for key in fields.values:
         if key not in _KEYS:
             raise InputError(f"unknown key {brief(key)}. {suggest(str(key), _KEYS)}")
     family: Family = fields.choice("family", {name: name for name in get_args(Family)})
-    layers, width = fields.integer("layers", most=MOST_LAYERS), fields.integer("width")
-    kinds = fields.values.get("attention") or (["global", "local"] if family == "gpt-neo" else ["global"])
-    pattern = fields.windows("attention", [kinds] if isinstance(kinds, str) else kinds, fields.integer("window", 256))
+    layers = fields.integer("layers", most=MOST_LAYERS)
+    width = fields.integer("width")
+    usual_kinds = ["global", "local"] if family == "gpt-neo" else ["global"]
+    kinds = fields.values.get("attention") or usual_kinds
+    if isinstance(kinds, str):
+        kinds = [kinds]
+    pattern = fields.windows("attention", kinds, fields.integer("window", 256))
     if "rotary_dims" in fields.values and family != "gpt-j":
         raise InputError(f"rotary_dims is for the family gpt-j, not {family}. Remove it, or correct the family.")
     spec = ModelSpec(
@@ -48,7 +57,7 @@ def read_native(path: Path, fields: Fields) -> Config:
     return Config(
         path,
         spec,
-        "launch",
+        NAME,
         fields,
         end_tokens=fields.token_ids("end_token"),
         checkpoint=fields.text("checkpoint"),

@@ -5,13 +5,16 @@ from pathlib import Path
 from launcher.config.fields import MOST_LAYERS, Config, Fields
 from launcher.spec import ModelSpec
 
+NAME = "openai"
 
-def is_openai(fields: Fields) -> bool:
+
+def recognises(fields: Fields) -> bool:
     return "n_vocab" in fields.values and "n_embd" in fields.values
 
 
-def read_openai(path: Path, fields: Fields) -> Config:
-    layers, width = fields.integer("n_layer", most=MOST_LAYERS), fields.integer("n_embd")
+def read(path: Path, fields: Fields) -> Config:
+    layers = fields.integer("n_layer", most=MOST_LAYERS)
+    width = fields.integer("n_embd")
     spec = ModelSpec(
         family="gpt2",
         layers=layers,
@@ -27,4 +30,4 @@ def read_openai(path: Path, fields: Fields) -> Config:
         scaled_attention=True,
         tied_head=True,
     )
-    return Config(path, spec, "openai", fields, implies_gpt2_tokens=True)
+    return Config(path, spec, NAME, fields, implies_gpt2_tokens=True)

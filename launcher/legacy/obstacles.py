@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.checkpoints.formats import tf_bundle
-from launcher.checkpoints.search import pointed_path
+from launcher.checkpoints.formats.tf_names import pointed_path
 from launcher.checkpoints.source import is_dead_bucket
 from launcher.config.gpt_neo import GPT2_DATASETS, dataset_ids
 from launcher.legacy.mesh_tensorflow import MtfLayout
@@ -73,7 +73,7 @@ def _mtj_obstacles(original: OriginalPlan, mesh: MtjMesh, command: str) -> Itera
     shards = original.saved_shards
     named = preflight.config.checkpoint
     has_bucket = named is not None and not is_dead_bucket(named)
-    if preflight.has_source and preflight.source.checkpoint.layout != "mtj":
+    if preflight.has_source and preflight.source.checkpoint.shard_count is None:
         yield _conversion(original, mesh, f"mesh-transformer-jax cannot read {preflight.source.checkpoint}")
     elif shards not in (None, mesh.cores_per_replica):
         reason = f"the checkpoint is cut into {shards} shards, but these devices need {mesh.cores_per_replica}"

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from launcher.checkpoints.layouts.naming import canonical_tensors
+from launcher.checkpoints.layouts.base import Renamed
+from launcher.checkpoints.layouts.table import canonical_tensors
 from launcher.checkpoints.source import Source
 from launcher.checkpoints.tensor import Tensor
 from launcher.errors import InputError, brief
@@ -12,7 +13,7 @@ _WEIGHT_TYPES = ("float32", "bfloat16", "float16")
 
 
 def match_tensors(source: Source, spec: ModelSpec) -> tuple[ModelSpec, dict[str, Tensor]]:
-    """Exactly the model's tensors, and its description with what only they can tell."""
+    """The model's description, with what only the tensors can tell, and exactly its tensors."""
     found = canonical_tensors(source.checkpoint.tensors, spec)
     spec = replace(spec, embedding_bias="embedding.bias" in found)
     if "head.weight" in found:
@@ -20,30 +21,37 @@ def match_tensors(source: Source, spec: ModelSpec) -> tuple[ModelSpec, dict[str,
         if spec.tied_head:
             found.setdefault("embedding.weight", found["head.weight"])
         spec = replace(spec, tied_head=False)
-    # Fine-tunes add tokens and keep the old config.
-    if "embedding.weight" in found and found["embedding.weight"][1].shape:
-        spec = replace(spec, vocab_size=found["embedding.weight"][1].shape[-1] or spec.vocab_size)
+    embedding = found.get("embedding.weight")
+    if embedding and embedding.tensor.shape:
+        # Fine-tunes add tokens and keep the old config.
+        spec = replace(spec, vocab_size=embedding.tensor.shape[-1] or spec.vocab_size)
+        _require_width(source, spec, embedding)
+    _require_exact_tensors(source, spec, found)
+    return spec, {name: renamed.tensor for name, renamed in found.items()}
 
-    def mismatch(problem: str) -> InputError:
-        return InputError(
-            f"{source.checkpoint} does not match {source.config.path}: {problem}. Use the config that these "
-            "weights were made with."
+
+def _require_width(source: Source, spec: ModelSpec, embedding: Renamed) -> None:
+    """A wrong width makes every shape wrong, so it is named before any tensor is blamed."""
+    shape = list(embedding.tensor.shape)
+    if shape[0] != spec.width:
+        raise _mismatch(
+            source,
+            f"{source.config.fields.name_of('width')} is {spec.width}, but the weights are {shape[0]} wide: "
+            f"{embedding.stored_name} is {shape}, where the config needs {[spec.width, spec.vocab_size]}",
         )
 
-    # A wrong width makes every shape wrong, so it is named before any tensor is blamed.
-    if (table := found.get("embedding.weight")) and table[1].shape[:1] not in ((), (spec.width,)):
-        raise mismatch(
-            f"{source.config.fields.name_of('width')} is {spec.width}, but the weights are {table[1].shape[0]} wide: "
-            f"{table[0]} is {list(table[1].shape)}, where the config needs {[spec.width, spec.vocab_size]}"
-        )
+
+def _require_exact_tensors(source: Source, spec: ModelSpec, found: dict[str, Renamed]) -> None:
+    """This also refuses a config of another family, since the families differ in their biases and norms."""
     expected = spec.tensors()
-    for name, (stored_name, tensor) in found.items():
+    for name, (_, stored_name, tensor) in found.items():
         if name not in expected:
-            raise mismatch(f"a {spec.family} of {spec.layers} layers has no place for {brief(stored_name)}")
+            raise _mismatch(source, f"a {spec.family} of {spec.layers} layers has no place for {brief(stored_name)}")
         if tensor.shape != expected[name].shape:
-            raise mismatch(
+            raise _mismatch(
+                source,
                 f"{stored_name} gives {name} the shape {list(tensor.shape)}, where the config needs "
-                f"{list(expected[name].shape)} ({' by '.join(expected[name].axes)})"
+                f"{list(expected[name].shape)} ({' by '.join(expected[name].axes)})",
             )
         if tensor.dtype.name not in _WEIGHT_TYPES or not tensor.dtype.isnative:
             raise InputError(
@@ -51,5 +59,12 @@ def match_tensors(source: Source, spec: ModelSpec) -> tuple[ModelSpec, dict[str,
                 "Save the model unquantised, in one of those types."
             )
     if missing := [name for name in expected if name not in found]:
-        raise mismatch(f"it lacks {len(missing)} of the model's {len(expected)} tensors, starting with {missing[0]}")
-    return spec, {name: tensor for name, (_, tensor) in found.items()}
+        count = f"{len(missing)} of the model's {len(expected)} tensors"
+        raise _mismatch(source, f"it lacks {count}, starting with {missing[0]}")
+
+
+def _mismatch(source: Source, problem: str) -> InputError:
+    return InputError(
+        f"{source.checkpoint} does not match {source.config.path}: {problem}. Use the config that these "
+        "weights were made with."
+    )

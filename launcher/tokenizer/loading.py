@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from launcher.checkpoints.folders import Folder, PlainFolder
 from launcher.checkpoints.remote import AnyPath, size_of
-from launcher.errors import InputError, LaunchError, brief
+from launcher.errors import InputError, LaunchError, Option, brief
 from launcher.tokenizer.settings import END_OF_TEXT, MOST_TOKENIZER_BYTES, SETTINGS_FILES, TokenizerSettings
 
 _MERGES_OF = {"vocab.json": "merges.txt", "encoder.json": "vocab.bpe"}
@@ -61,7 +61,9 @@ def read_tokenizer(folder: Folder, name: str, settings_folder: Folder | None = N
     except (LaunchError, MemoryError):
         raise
     except Exception as error:  # tokenizers raises the bare class
-        raise InputError(f"{path} is not a tokenizer that can be read ({error}). Give one with --tokenizer.") from None
+        raise InputError(
+            f"{path} is not a tokenizer that can be read ({error}). Give one with ", Option("tokenizer"), "."
+        ) from None
     # A fine-tune's file often keeps the training run's settings, which would cut, pad or vary prompts in silence.
     tokenizer.no_truncation()
     tokenizer.no_padding()
@@ -70,9 +72,13 @@ def read_tokenizer(folder: Folder, name: str, settings_folder: Folder | None = N
     try:
         settings.apply(tokenizer)
     except (ValueError, TypeError, LookupError, AttributeError) as error:  # a value of the wrong form
+        problem = error.parts if isinstance(error, LaunchError) else (str(error).rstrip("."), ".")
         raise InputError(
-            f"{path} cannot be used with {', '.join(settings.files)}: {str(error).rstrip('.')}. Correct that, or give "
-            "another tokenizer with --tokenizer."
+            f"{path} cannot be used with {', '.join(settings.files)}: ",
+            *problem,
+            " Correct that, or give another tokenizer with ",
+            Option("tokenizer"),
+            ".",
         ) from None
     return SavedTokenizer(tokenizer, settings, beside)
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from launcher.checkpoints.folders import Folder, HubFolder, PlainFolder
 from launcher.checkpoints.remote import AnyPath
 from launcher.checkpoints.source import Source, locate
-from launcher.config.files import bundled_configs, read_config
+from launcher.config.dialects import bundled_configs, read_config
 from launcher.config.generation import GenerationConfig
-from launcher.errors import InputError, LaunchError
+from launcher.errors import InputError, LaunchError, Option
 from launcher.tokenizer.loading import (
     UNREAD_FILES,
     VOCABULARY_FILES,
@@ -75,7 +75,7 @@ def _unread_file(source: Source) -> str | None:
 
 
 def _always_used_gpt2(source: Source, size: int) -> bool:
-    is_implied = source.checkpoint.layout == "mtj" or any(config.implies_gpt2_tokens for config in source.configs)
+    is_implied = source.checkpoint.implies_gpt2_tokens or any(config.implies_gpt2_tokens for config in source.configs)
     return is_implied and size >= _GPT2_TOKENS
 
 
@@ -101,7 +101,7 @@ def _named(text: str, base: AnyPath, settings_folder: Folder | None = None) -> S
     if bundled and not ((base / text).is_dir() and PlainFolder(base / text).first_of(*VOCABULARY_FILES)):
         place: AnyPath | HubFolder = HubFolder(read_config(bundled).tokenizer or text, None)
     else:
-        place = locate(text, base, None, "--tokenizer")
+        place = locate(text, base, None, Option("tokenizer"))
     if not isinstance(place, HubFolder) and not place.is_dir():
         return read_tokenizer(PlainFolder(place.parent), place.name, settings_folder)
     if saved := tokenizer_in(place if isinstance(place, HubFolder) else PlainFolder(place), settings_folder):

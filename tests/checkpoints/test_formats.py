@@ -14,6 +14,7 @@ import pytest
 from launcher import InputError
 from launcher.checkpoints.containers import Checkpoint
 from launcher.checkpoints.folders import PlainFolder
+from launcher.checkpoints.formats import mtj_shards
 from tests.command import SHARED, launch, records, refusal
 from tests.opening import check_predictions, converted, headers, needs_orbax, opened, packed_flax, without_weights
 from tests.originals import NEO_2_7B, damaged_versions, flax_tree, save_as_gpt_neo, write_bundle, write_json
@@ -78,7 +79,7 @@ for prefix in sys.argv[1:]:
 def test_a_repository_config_with_released_weights_stops(tmp_path):
     config = write_json(tmp_path / "mine.json", NEO_2_7B | {"n_head": 32, "attention_types": [[["global"], 32]]})
     write_bundle(tmp_path / "model.ckpt-400000", [("gpt2/wte", np.zeros((1, 1), "f"))])
-    with pytest.raises(InputError, match=r"has 20 heads.*--config gpt-neo-2\.7b"):
+    with pytest.raises(InputError, match=r"has 20 heads.*config='gpt-neo-2\.7b'"):
         opened(config)
 
 
@@ -174,7 +175,7 @@ def test_damaged_headers_are_refused_or_stay_in_bounds(tmp_path, kind):
     refused = 0
     for _ in damaged_versions(folder.path / (name or "shard_0/0.npz"), 600):
         try:
-            tensors = Checkpoint(folder, name, "files" if name else "mtj").tensors
+            tensors = Checkpoint(folder, name, None if name else mtj_shards.FORMAT).tensors
             assert all(tensor.read().shape == tensor.shape for tensor in tensors.values())
         except InputError:
             refused += 1

@@ -6,7 +6,7 @@ import math
 import pytest
 
 from launcher import InputError
-from launcher.config.files import bundled_configs, read_config
+from launcher.config.dialects import bundled_configs, read_config
 
 YAML = "family: gpt-neo\nlayers: 4\nheads: 2\nwidth: 8\nvocab_size: 10\ncontext: 16\nwindow: 5\n"
 # The sizes of the released models, with a tied head counted once.

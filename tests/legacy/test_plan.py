@@ -13,7 +13,7 @@ from importlib.util import find_spec
 import pytest
 
 from launcher import DeviceError, InputError
-from launcher.config.files import bundled_configs, read_config
+from launcher.config.dialects import bundled_configs, read_config
 from launcher.devices.catalogue import named_hardware
 from launcher.legacy.json_edit import with_values
 from launcher.legacy.mesh_tensorflow import derive_layout, dimensions, objection

@@ -16,7 +16,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import launcher
-from launcher.config.files import bundled_configs, read_config
+from launcher.config.dialects import bundled_configs, read_config
 from launcher.engine.executor import Executor
 from launcher.engine.sampler import SamplerStages, SamplingMetadata
 from launcher.loader.placement import Placement

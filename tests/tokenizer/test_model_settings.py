@@ -88,7 +88,7 @@ def test_an_old_config_gives_only_what_somebody_chose(tmp_path):
 )
 def test_a_setting_that_is_not_computed_is_refused_by_name(tmp_path, values):
     tiny = with_files(tmp_path, generation_config=values)
-    with pytest.raises(InputError, match=f"generation_config.json: {next(iter(values))} is .*--generation-config none"):
+    with pytest.raises(InputError, match=f"generation_config.json: {next(iter(values))} is .*generation_config='none'"):
         opened(tiny)
     assert opened(tiny, generation_config="none").sampling_defaults.options == {}
 

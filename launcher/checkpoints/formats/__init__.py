@@ -1,1 +1,1 @@
-"""One module for each container. Each gives `read_headers(path)`: its tensors by stored name, not yet read."""
+"""Bytes to lazy tensors. Each format is a module that declares a `FORMAT`, and table.py lists them."""

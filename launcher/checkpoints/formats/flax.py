@@ -8,8 +8,9 @@ from typing import IO, Any
 import numpy as np
 
 from launcher.checkpoints.extent import stored_tensor
+from launcher.checkpoints.formats.base import FileFormat
 from launcher.checkpoints.formats.damage import require, require_counts, require_few
-from launcher.checkpoints.pinned import PinnedFile
+from launcher.checkpoints.pinned import PinnedFile, PinnedFiles
 from launcher.checkpoints.tensor import Tensor, joined, sliceable
 
 _MAPS, _LISTS = {*range(0x80, 0x90), 0xDE, 0xDF}, {*range(0x90, 0xA0), 0xDC, 0xDD}
@@ -19,13 +20,13 @@ _FIXED_16, _ARRAY_EXTENSION = 0xD8, 1
 _LONGEST_PLAIN_VALUE = 4096
 
 
-def recognises(start: bytes) -> bool:
+def recognises(_file: PinnedFile, start: bytes) -> bool:
     return len(start) > 3 and (
         (start[0] in range(0x81, 0x90) and start[1] in (*range(0xA1, 0xC0), 0xD9)) or start[0] == 0xDE
     )
 
 
-def read_headers(file: PinnedFile) -> dict[str, Tensor]:
+def read_headers(file: PinnedFile, _files: PinnedFiles) -> dict[str, Tensor]:
     return parameters_of({name: leaf for name, leaf in read_leaves(file).items() if isinstance(leaf, Tensor)})
 
 
@@ -97,3 +98,6 @@ def _read_value(file: PinnedFile, opened: IO[bytes], size: int, seen: Iterator[i
     if code in _MAPS:
         return {_read_value(file, opened, size, seen): _read_value(file, opened, size, seen) for _ in range(value)}
     return {index: _read_value(file, opened, size, seen) for index in range(value)} if code in _LISTS else value
+
+
+FORMAT = FileFormat(recognises, read_headers, usual_names=("flax_model.msgpack",), suffixes=(".msgpack",))

@@ -5,19 +5,20 @@ import re
 from typing import Any
 
 from launcher.checkpoints.extent import stored_tensor
+from launcher.checkpoints.formats.base import FileFormat
 from launcher.checkpoints.formats.damage import damage_explained, require, require_few
-from launcher.checkpoints.pinned import PinnedFile
+from launcher.checkpoints.pinned import PinnedFile, PinnedFiles
 from launcher.checkpoints.tensor import Box, Tensor, sliceable
 
 # What comes before this varies with the version of TensorFlow.
 _TAIL = re.compile(r"(?:^|/)((?:h_\._\d+/.+|wte|wpe|ln_f|lm_head|multiple_choice_head/.+)/\w+):0$")
 
 
-def recognises(start: bytes) -> bool:
+def recognises(_file: PinnedFile, start: bytes) -> bool:
     return start.startswith(b"\x89HDF")
 
 
-def read_headers(file: PinnedFile) -> dict[str, Tensor]:
+def read_headers(file: PinnedFile, _files: PinnedFiles) -> dict[str, Tensor]:
     import h5py
 
     tensors, seen = {}, itertools.count()
@@ -46,3 +47,6 @@ def read_headers(file: PinnedFile) -> dict[str, Tensor]:
     with file.open() as opened, h5py.File(opened, "r") as store:
         store.visititems(visit)  # it follows no link out of the file
     return tensors
+
+
+FORMAT = FileFormat(recognises, read_headers, usual_names=("tf_model.h5",), suffixes=(".h5",))

@@ -4,59 +4,53 @@ import functools
 import io
 import itertools
 import math
+import re
 import tokenize
 import zipfile
-from collections.abc import Iterator, Sequence
-from typing import IO, Literal
+from collections.abc import Iterator
+from typing import IO
 
 import ml_dtypes
 import numpy as np
 
 from launcher.checkpoints.extent import stored_tensor
+from launcher.checkpoints.formats.base import FolderFormat
 from launcher.checkpoints.formats.damage import damage_explained, require, require_counts
 from launcher.checkpoints.formats.zips import entries_of, locate_member
+from launcher.checkpoints.layouts.mesh_transformer_jax import (
+    LEAVES_OUTSIDE_LAYERS,
+    LEAVES_PER_LAYER,
+    leaf_order,
+    merge_shards,
+)
 from launcher.checkpoints.pinned import PinnedFile, PinnedFiles
 from launcher.checkpoints.remote import AnyPath
-from launcher.checkpoints.tensor import Tensor, joined, sliceable
+from launcher.checkpoints.tensor import Tensor
 from launcher.errors import InputError
 
 FILES = 16
 _NPY_MAGIC = np.lib.format.magic(1, 0)
-# How the shards' copies make one tensor: joined along an axis, summed, or shard 0's alone, as only that one learns.
-Merge = Literal[0, 1, "sum", "first"]
-_LAYER: dict[str, Merge] = {
-    "query.weight": 1,
-    "value.weight": 1,
-    "key.weight": 1,
-    "attention_out.weight": 0,
-    "mlp_in.bias": 0,
-    "mlp_in.weight": 1,
-    "mlp_out.bias": "sum",
-    "mlp_out.weight": 0,
-    "attention_norm.bias": "first",
-    "attention_norm.weight": "first",
-}
-_HEAD: dict[str, Merge] = {"head.bias": 0, "head.weight": 1, "final_norm.bias": "first", "final_norm.weight": "first"}
-TABLES = ("positions.weight", "embedding.weight")  # stored with a row for each entry, the canonical transposed
 
 
-def leaf_order(layers: int, learned_positions: bool) -> dict[str, Merge]:
-    """Each parameter's canonical name, in the order of the list. Modules sort as text: 0, 1, 10, 11, 2, ..."""
-    order: dict[str, Merge] = {"positions.weight": 1} if learned_positions else {}
-    order |= {"embedding.bias": "sum", "embedding.weight": 0}
-    for layer in sorted(range(layers), key=str):
-        order |= {f"layers.{layer}.{name}": merge for name, merge in _LAYER.items()}
-    return order | _HEAD
+def recognises(step: AnyPath) -> bool:
+    return _has_shard(step, 0)
 
 
 def count_shards(step: AnyPath) -> int:
-    return next(shard for shard in itertools.count() if not (step / f"shard_{shard}" / "0.npz").is_file())
+    count = 0
+    while _has_shard(step, count):
+        count += 1
+    return count
+
+
+def _has_shard(step: AnyPath, shard: int) -> bool:
+    return (step / f"shard_{shard}" / "0.npz").is_file()
 
 
 def read_headers(step: AnyPath, files: PinnedFiles) -> dict[str, Tensor]:
     shards = [_parameters(step / f"shard_{shard}", files) for shard in range(max(1, count_shards(step)))]
     first = shards[0]
-    layers, extra = divmod(len(first) - 6, len(_LAYER))
+    layers, extra = divmod(len(first) - LEAVES_OUTSIDE_LAYERS, LEAVES_PER_LAYER)
     learned_positions = extra == 1 and len(first[0].shape) == 2
     if layers < 1 or extra != learned_positions:
         raise InputError(
@@ -72,32 +66,26 @@ def read_headers(step: AnyPath, files: PinnedFiles) -> dict[str, Tensor]:
         raise InputError(
             f"{step}/shard_{len(shards)}/0.npz is missing: the weights are cut into {width // share} shards."
         )
-    merged = {name: _merged(copies, merge) for (name, merge), *copies in zip(order.items(), *shards, strict=True)}
-    return {name: tensor.transposed() if name in TABLES else tensor for name, tensor in merged.items()}
-
-
-def _merged(copies: Sequence[Tensor], merge: Merge) -> Tensor:
-    first = copies[0]
-    if merge == "first":
-        return first
-    if merge == "sum":  # in float64, so that the sum is rounded once
-        return sliceable(
-            first.file, first.shape, np.float32,
-            lambda box: np.sum([copy[box].read().astype(np.float64) for copy in copies], 0).astype(np.float32),
-        )  # fmt: skip
-    return joined(copies, merge)
+    return merge_shards(shards, order)
 
 
 def _parameters(shard: AnyPath, files: PinnedFiles) -> list[Tensor]:
-    """They come just before the last leaf, the step. A full list starts with a count and both of Adam's moments."""
+    """One shard's parameters, which come just before the last leaf, the step.
+
+    A full list starts with a count and both of Adam's moments.
+    """
     members = []
     for path in (shard / f"{number}.npz" for number in range(FILES)):
         with damage_explained(path), files[path].open() as opened:
-            entries = sorted(entries_of(opened), key=lambda entry: int(entry.filename[4:-4]))
+            entries = sorted(entries_of(opened), key=_array_number)
         members += [(files[path], entry) for entry in entries]
     is_full = not next(_leaves(members[:1])).shape
     count = (len(members) - 3) // 3 if is_full else len(members) - 1
     return list(_leaves(members[-count - 1 : -1]))
+
+
+def _array_number(entry: zipfile.ZipInfo) -> int:
+    return int(entry.filename[len("arr_") : -len(".npy")])
 
 
 def _leaves(members: list[tuple[PinnedFile, zipfile.ZipInfo]]) -> Iterator[Tensor]:
@@ -114,7 +102,7 @@ def _leaf(file: PinnedFile, opened: IO[bytes], entry: zipfile.ZipInfo) -> Tensor
     header = opened.read(len(_NPY_MAGIC) + 2)
     require(header.startswith(_NPY_MAGIC), "an array has an unknown header")
     header += opened.read(int.from_bytes(header[-2:], "little"))
-    shape, column_major, dtype = _described(header.removeprefix(_NPY_MAGIC))
+    shape, column_major, dtype = _parse_npy_header(header.removeprefix(_NPY_MAGIC))
     checksum = member.checksum and member.checksum.after(header)
     end = opened.tell() + math.prod(shape) * dtype.itemsize
     require(not dtype.hasobject and end == member.start + member.length <= file.size, "an array's size is wrong")
@@ -124,7 +112,7 @@ def _leaf(file: PinnedFile, opened: IO[bytes], entry: zipfile.ZipInfo) -> Tensor
 
 
 @functools.lru_cache(64)  # thousands of leaves share a few headers, which NumPy parses as Python
-def _described(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
+def _parse_npy_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
     try:
         shape, column_major, dtype = np.lib.format.read_array_header_1_0(io.BytesIO(header))
     except tokenize.TokenError as error:
@@ -132,3 +120,12 @@ def _described(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
     require_counts(*shape)
     is_bfloat16 = dtype.kind == "V" and dtype.itemsize == 2  # NumPy has no name for it
     return shape, column_major, np.dtype(ml_dtypes.bfloat16) if is_bfloat16 else dtype
+
+
+FORMAT = FolderFormat(
+    recognises,
+    read_headers,
+    marks=re.compile(r"shard_\d+").fullmatch,
+    count_shards=count_shards,
+    implies_gpt2_tokens=True,
+)

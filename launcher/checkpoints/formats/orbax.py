@@ -9,14 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from launcher.checkpoints.formats import flax
+from launcher.checkpoints.formats.base import FolderFormat
 from launcher.checkpoints.formats.damage import damage_explained, require
 from launcher.checkpoints.pinned import PinnedFile, PinnedFiles
 from launcher.checkpoints.remote import AnyPath
 from launcher.checkpoints.tensor import Box, Tensor, sliceable
 
-MARKERS = ("_METADATA", "manifest.ocdbt", "_sharding")
+_MARKERS = ("_METADATA", "manifest.ocdbt", "_sharding")
 UNFINISHED = ".orbax-checkpoint-tmp"
 _DRIVERS = {".zarray": "zarr", "zarr.json": "zarr3"}
+
+
+def recognises(folder: AnyPath) -> bool:
+    return UNFINISHED not in folder.name and any((folder / name).is_file() for name in _MARKERS)
 
 
 def read_headers(folder: AnyPath, files: PinnedFiles) -> dict[str, Tensor]:
@@ -80,3 +85,6 @@ def _keeps_chunks_of_zeros(folder: AnyPath) -> bool:
         return False
     with (folder / "_METADATA").open("rb") as opened:
         return bool(json.load(opened).get("store_array_data_equal_to_fill_value"))
+
+
+FORMAT = FolderFormat(recognises, read_headers, item_names=("params", "default", "state", "model"))

@@ -10,9 +10,10 @@ import ml_dtypes
 import numpy as np
 
 from launcher.checkpoints.extent import stored_tensor
+from launcher.checkpoints.formats.base import FileFormat
 from launcher.checkpoints.formats.damage import require, require_counts, require_few
 from launcher.checkpoints.formats.zips import Member, entries_of, locate_member
-from launcher.checkpoints.pinned import PinnedFile
+from launcher.checkpoints.pinned import PinnedFile, PinnedFiles
 from launcher.checkpoints.tensor import Tensor
 from launcher.errors import InputError, brief
 
@@ -67,11 +68,11 @@ _LITERALS = {
 _TUPLES = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 
 
-def recognises(start: bytes) -> bool:
+def recognises(_file: PinnedFile, start: bytes) -> bool:
     return start.startswith(b"PK\x03\x04") or (start.startswith(b"\x80") and _LEGACY_MAGIC in start[:32])
 
 
-def read_headers(file: PinnedFile) -> dict[str, Tensor]:
+def read_headers(file: PinnedFile, _files: PinnedFiles) -> dict[str, Tensor]:
     try:
         with file.open() as opened:
             state, storages = _read_zip(file, opened) if opened.read(2) == b"PK" else _read_legacy(opened)
@@ -196,3 +197,6 @@ def _interpret(pickled: IO[bytes]) -> Any:
             case _:
                 raise _Refused(_NOT_A_STATE_DICT)
     return stack.pop()
+
+
+FORMAT = FileFormat(recognises, read_headers, usual_names=("pytorch_model.bin",), suffixes=(".bin", ".pt", ".pth"))

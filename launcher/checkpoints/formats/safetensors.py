@@ -7,19 +7,20 @@ import ml_dtypes
 import numpy as np
 
 from launcher.checkpoints.extent import stored_tensor
+from launcher.checkpoints.formats.base import FileFormat
 from launcher.checkpoints.formats.damage import require, require_counts
-from launcher.checkpoints.pinned import PinnedFile
+from launcher.checkpoints.pinned import PinnedFile, PinnedFiles
 from launcher.checkpoints.tensor import Tensor
 
 DTYPES = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(ml_dtypes.bfloat16)}
 _MOST_HEADER_BYTES = 16 << 20
 
 
-def recognises(start: bytes) -> bool:
+def recognises(_file: PinnedFile, start: bytes) -> bool:
     return start[8:9] == b"{" and start[4:8] == bytes(4)
 
 
-def read_headers(file: PinnedFile) -> dict[str, Tensor]:
+def read_headers(file: PinnedFile, _files: PinnedFiles) -> dict[str, Tensor]:
     with file.open() as opened:
         length = int.from_bytes(opened.read(8), "little")
         require(length <= _MOST_HEADER_BYTES, f"its header is over {_MOST_HEADER_BYTES:,} bytes")
@@ -33,3 +34,6 @@ def read_headers(file: PinnedFile) -> dict[str, Tensor]:
         require(dtype is None or stop - start == math.prod(shape) * dtype.itemsize, "a tensor's size is wrong")
         tensors[name] = stored_tensor(file, 8 + length + start, shape, dtype or np.uint8)
     return tensors
+
+
+FORMAT = FileFormat(recognises, read_headers, usual_names=("model.safetensors",), suffixes=(".safetensors",))

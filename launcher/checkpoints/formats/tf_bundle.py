@@ -13,6 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from launcher.checkpoints.extent import Checksum, stored_tensor
+from launcher.checkpoints.formats.base import FileFormat
 from launcher.checkpoints.formats.damage import require, require_counts
 from launcher.checkpoints.pinned import PinnedFile, PinnedFiles
 from launcher.checkpoints.tensor import Tensor
@@ -25,7 +26,10 @@ _DTYPES = {1: np.float32, 2: np.float64, 3: np.int32, 9: np.int64, 14: ml_dtypes
 _DTYPE, _SHAPE, _FILE, _OFFSET, _SIZE, _CHECKSUM, _SLICES = range(1, 8)
 
 
-def is_index(file: PinnedFile) -> bool:
+def recognises(file: PinnedFile, _start: bytes) -> bool:
+    """An index is told by its footer. Its suffix counts too, so that one which is cut short is reported as such."""
+    if file.path.name.endswith(SUFFIX):
+        return True
     with file.open() as opened:
         opened.seek(max(0, file.size - len(_MAGIC)))
         return opened.read() == _MAGIC
@@ -107,3 +111,7 @@ def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
             yield field, stream.read(_varint(stream))
         else:
             yield field, int.from_bytes(stream.read({1: 8, 5: 4}[kind]), "little")
+
+
+# A bundle has several files and no fixed name: tf_names.py finds them.
+FORMAT = FileFormat(recognises, read_headers)

@@ -1,1 +1,1 @@
-"""Each way of naming and cutting a model's tensors, to the canonical names of `ModelSpec.tensors`."""
+"""Stored names to the canonical ones of `ModelSpec.tensors`. Each module declares a `LAYOUT`; table.py lists them."""

@@ -1,10 +1,11 @@
 """The variables of gpt-neo's Mesh TensorFlow model, to the canonical tensors."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 
+from launcher.checkpoints.layouts.base import Layout, Renamed, Stored
 from launcher.checkpoints.tensor import Tensor, sliceable
 from launcher.spec import ModelSpec
 
@@ -34,31 +35,33 @@ _NAMES = {
 _AXIAL = ("gpt2/axial_wpe_1", "gpt2/axial_wpe_2")
 
 
-def is_gpt_neo(stored: Mapping[str, Tensor]) -> bool:
+def recognises(stored: Stored) -> bool:
     return "gpt2/wte" in stored
 
 
-def rename_gpt_neo(stored: Mapping[str, Tensor], spec: ModelSpec) -> Iterator[tuple[str, str, Tensor]]:
-    """Each canonical name, stored name and tensor. Axial positions and scalenorm become the usual tensors."""
+def to_canonical(stored: Stored, spec: ModelSpec) -> Iterator[Renamed]:
+    """The canonical tensors. Axial positions and scalenorm become the usual table and norm."""
     is_axial = all(name in stored and stored[name].shape[1:] == (spec.width,) for name in _AXIAL)
     if is_axial:
-        yield "positions.weight", _AXIAL[0], _axial_table(*(stored[name] for name in _AXIAL)).transposed()
+        coarse, fine = _AXIAL
+        table = _axial_table(stored[coarse], stored[fine])
+        yield Renamed("positions.weight", coarse, table.transposed())
     for stored_name, tensor in stored.items():
         if _SLOT.fullmatch(stored_name) or (is_axial and stored_name in _AXIAL):
             continue
         match = re.fullmatch(r"gpt2/(?:h(\d+)/)?(.+)", stored_name)
         if not match or match[2] not in _NAMES:
-            yield stored_name, stored_name, tensor
+            yield Renamed(stored_name, stored_name, tensor)
             continue
         role = _NAMES[match[2]]
         name = role if match[1] is None else f"layers.{match[1]}.{role}"
         if role in ("embedding.weight", "positions.weight"):
-            yield name, stored_name, tensor.transposed()
+            yield Renamed(name, stored_name, tensor.transposed())
         elif role.endswith("_norm.weight") and not tensor.shape:
-            yield name, stored_name, _repeated(tensor, spec.width, 1)
-            yield name.replace(".weight", ".bias"), stored_name, _repeated(tensor, spec.width, 0)
+            yield Renamed(name, stored_name, _repeated(tensor, spec.width, 1))
+            yield Renamed(name.replace(".weight", ".bias"), stored_name, _repeated(tensor, spec.width, 0))
         else:
-            yield name, stored_name, tensor
+            yield Renamed(name, stored_name, tensor)
 
 
 def _axial_table(coarse: Tensor, fine: Tensor) -> Tensor:
@@ -72,6 +75,12 @@ def _axial_table(coarse: Tensor, fine: Tensor) -> Tensor:
 
 
 def _repeated(scalar: Tensor, width: int, factor: int) -> Tensor:
-    return sliceable(
-        scalar.file, (width,), scalar.dtype, lambda box: np.full(width, scalar.read() * factor, scalar.dtype)[box]
-    )
+    """A vector whose every entry is `factor` times a stored scalar."""
+
+    def read(box: tuple[slice, ...]) -> np.ndarray:
+        return np.full(width, scalar.read() * factor, scalar.dtype)[box]
+
+    return sliceable(scalar.file, (width,), scalar.dtype, read)
+
+
+LAYOUT = Layout(recognises, to_canonical)

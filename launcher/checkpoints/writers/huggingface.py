@@ -1,11 +1,15 @@
 """What the safetensors and Orbax targets share: transformers' names and config."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from launcher.checkpoints.layouts.naming import huggingface_tensors
+from launcher.checkpoints.layouts import gpt2, gpt_j, gpt_neo
 from launcher.checkpoints.tensor import Tensor
 from launcher.checkpoints.writers.export import FLOAT_TYPES, Export
 from launcher.config.huggingface import huggingface_values
+from launcher.spec import ModelSpec
+
+_NAMES = {"gpt2": gpt2.NAMES, "gpt-neo": gpt_neo.NAMES, "gpt-j": gpt_j.NAMES}  # by family
 
 
 def check(export: Export) -> None:
@@ -17,6 +21,11 @@ def check(export: Export) -> None:
         "learnt positions in GPT-J": spec.family == "gpt-j" and not spec.rotary_dims,
     }
     export.require("transformers", FLOAT_TYPES, lacks)
+
+
+def huggingface_tensors(tensors: Mapping[str, Tensor], spec: ModelSpec, *, flax: bool) -> dict[str, Tensor]:
+    """The canonical tensors as transformers stores them, for PyTorch or for Flax."""
+    return _NAMES[spec.family].from_canonical(tensors, spec, flax=flax)
 
 
 def stored_form(export: Export, *, flax: bool) -> tuple[dict[str, Tensor], dict[str, Any]]:

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from launcher.checkpoints.formats.mtj_shards import FILES, TABLES, Merge, leaf_order
+from launcher.checkpoints.formats.mtj_shards import FILES
+from launcher.checkpoints.layouts.mesh_transformer_jax import TABLES, Merge, leaf_order
 from launcher.checkpoints.tensor import Tensor, sliceable
 from launcher.checkpoints.writers.description import write_description
 from launcher.checkpoints.writers.export import FLOAT_TYPES, Export

@@ -1,0 +1,15 @@
+"""The formats that launch reads. Earlier ones are tried first, and win where a folder has several."""
+
+from launcher.checkpoints.formats import flax, keras, mtj_shards, orbax, pytorch, safetensors, tf_bundle
+
+FILE_FORMATS = (
+    tf_bundle.FORMAT,  # first, since an index may start with any bytes
+    safetensors.FORMAT,
+    pytorch.FORMAT,
+    flax.FORMAT,
+    keras.FORMAT,
+)
+FOLDER_FORMATS = (
+    mtj_shards.FORMAT,
+    orbax.FORMAT,
+)

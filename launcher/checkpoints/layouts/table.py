@@ -1,0 +1,28 @@
+"""The layouts that launch reads. The first that recognises a checkpoint's names is used."""
+
+from launcher.checkpoints.layouts import gpt2, gpt_j, gpt_neo, mesh_tensorflow, mesh_transformer_jax
+from launcher.checkpoints.layouts.base import Renamed, Stored
+from launcher.errors import InputError, brief
+from launcher.spec import ModelSpec
+
+LAYOUTS = (
+    mesh_transformer_jax.LAYOUT,
+    mesh_tensorflow.LAYOUT,
+    gpt2.LAYOUT,
+    gpt_neo.LAYOUT,
+    gpt_j.LAYOUT,
+)
+
+
+def canonical_tensors(stored: Stored, spec: ModelSpec) -> dict[str, Renamed]:
+    """A checkpoint's tensors by canonical name."""
+    # Names that no layout knows are read as GPT-2's, so that the refusal can name a stray or missing tensor.
+    layout = next((each for each in LAYOUTS if each.recognises(stored)), gpt2.LAYOUT)
+    tensors: dict[str, Renamed] = {}
+    for renamed in layout.to_canonical(stored, spec):
+        if first := tensors.get(renamed.name):
+            raise InputError(
+                f"{renamed.tensor.file} has one tensor twice: {first.stored_name} and {brief(renamed.stored_name)}."
+            )
+        tensors[renamed.name] = renamed
+    return tensors
