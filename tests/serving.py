@@ -21,7 +21,7 @@ class Server:
         return f"http://127.0.0.1:{self.port}"
 
     def send(self, path, body=None, **headers):
-        """The connection, before its answer is read."""
+        """The connection, before its response is read."""
         connection = HTTPConnection("127.0.0.1", self.port, timeout=120)
         content = json.dumps(body) if isinstance(body, dict) else body
         connection.request("GET" if body is None else "POST", path, content, headers)

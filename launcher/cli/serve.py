@@ -2,7 +2,7 @@
 
 import os
 from functools import partial
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -11,6 +11,10 @@ from launcher.cli.console import progress
 from launcher.errors import InputError
 from launcher.options import ModelOptions, RunOptions
 from launcher.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from launcher.engine.model import Model
+    from launcher.mesh.shapes import Work
 
 _server = partial(Option, rich_help_panel="Server")
 _PLANNED_SEQUENCES = 64
@@ -46,24 +50,35 @@ def serve(
     from launcher.mesh.shapes import Work
     from launcher.preflight.admission import check_devices
     from launcher.preflight.stages import Preflight
-    from launcher.server import access, app
+    from launcher.server import app
+    from launcher.server.listener import listen
 
     preflight = Preflight(
         ModelOptions(config, checkpoint, step, revision, tokenizer, adapter, generation_config),
         RunOptions(precision, devices, mesh, batch, context, wait, processes=1),
     )
-    listener, who = access.listen(host, port, api_key, allow_anyone)
+    listener, access = listen(host, port, api_key, allow_anyone)
     with listener:
         check_devices(preflight)
         if preflight.context < 3:
             raise InputError(f"--context {preflight.context} has no room for a completion. Use 3 or more.")
         work = Work(batch or _PLANNED_SEQUENCES, preflight.context, scoring=True)
         model = start_model(preflight, work, progress=progress)
-        for temperature in (0, 1):  # so that the first client does not wait for the compiler
-            processor = model.input_processor(
-                SamplingParams(max_new_tokens=2, temperature=temperature, ignore_eos=True)
-            )
-            list(model.decode([model.new_sequence([0], 0, processor)], work))
-        # Clients have no business with this machine's folders.
-        name = os.path.basename(os.path.abspath(path)) if os.path.exists(path := os.path.expanduser(config)) else config
-        asyncio.run(app.serve(model, name, work, listener, who, max_queue))
+        _warm_up(model, work)
+        asyncio.run(app.serve(model, _public_name(config), work, listener, access, max_queue))
+
+
+def _warm_up(model: "Model", work: "Work") -> None:
+    """Runs a greedy and a sampled completion, so that the first client does not wait for the compiler."""
+    for temperature in (0, 1):
+        params = SamplingParams(max_new_tokens=2, temperature=temperature, ignore_eos=True)
+        sequence = model.new_sequence([0], 0, model.input_processor(params))
+        list(model.decode([sequence], work))
+
+
+def _public_name(config: str) -> str:
+    """The model's name for clients, who have no business with this machine's folders."""
+    path = os.path.expanduser(config)
+    if os.path.exists(path):
+        return os.path.basename(os.path.abspath(path))
+    return config

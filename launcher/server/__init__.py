@@ -1,1 +1,1 @@
-"""The HTTP server: it parses requests and writes answers, around the same batcher as `predict`."""
+"""The HTTP server: it parses requests and writes responses, around the same scheduler as `predict`."""

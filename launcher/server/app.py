@@ -14,9 +14,10 @@ from launcher.errors import brief
 from launcher.mesh.shapes import Work
 from launcher.server.access import Access
 from launcher.server.connections import Connections
-from launcher.server.errors import APIError, failure
+from launcher.server.errors import APIError, as_api_error
 from launcher.server.metrics import Metrics
-from launcher.server.routes import MOST_BODY_BYTES, OPEN_PATHS, Routes
+from launcher.server.routes import OPEN_PATHS, Routes
+from launcher.server.transfer import MOST_BODY_BYTES
 from launcher.server.worker import Worker
 
 if TYPE_CHECKING:
@@ -29,18 +30,18 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 def application(routes: Routes, access: Access, metrics: Metrics) -> web.Application:
+    """The routes, behind a guard that checks access, turns errors into responses and counts requests."""
+
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             access.check(request, needs_key=request.path not in OPEN_PATHS)
             response = await handler(request)
         except Exception as error:
-            api_error = _as_api_error(error, request)
-            response = web.json_response(
-                api_error.body(), status=api_error.status, headers=_HEADERS.get(api_error.status)
-            )
+            response = _error_response(error, request)
         resource = request.match_info.route.resource
-        metrics.requests.labels(resource.canonical if resource else "other", response.status).inc()
+        route = resource.canonical if resource else "other"
+        metrics.requests.labels(route, response.status).inc()
         return response
 
     app = web.Application(middlewares=[guard], client_max_size=MOST_BODY_BYTES)
@@ -48,25 +49,31 @@ def application(routes: Routes, access: Access, metrics: Metrics) -> web.Applica
     return app
 
 
-def _as_api_error(error: Exception, request: web.Request) -> APIError:
-    if isinstance(error, APIError):
-        return error
-    if isinstance(error, web.HTTPException):
-        return APIError(error.status, f"there is no {request.method} {brief(request.path)}. Use POST /v1/completions.")
-    return failure(error)
+def _error_response(error: Exception, request: web.Request) -> web.Response:
+    if isinstance(error, web.HTTPException):  # the router's 404 or 405
+        error = APIError(error.status, f"there is no {request.method} {brief(request.path)}. Use POST /v1/completions.")
+    api_error = as_api_error(error)
+    return web.json_response(api_error.body(), status=api_error.status, headers=_HEADERS.get(api_error.status))
+
+
+def _runner(app: web.Application) -> web.AppRunner:
+    silent = logging.Logger("aiohttp")
+    silent.disabled = True  # it would quote malformed requests, and so prompts
+    return web.AppRunner(
+        app, handler_cancellation=True, access_log=None, logger=silent, shutdown_timeout=_SECONDS_TO_FINISH
+    )
 
 
 async def serve(
     model: "Model", name: str, work: Work, listener: socket.socket, access: Access, most_waiting: int
 ) -> None:
-    loop, metrics, unheard = asyncio.get_running_loop(), Metrics(), logging.Logger("aiohttp")
-    unheard.disabled = True  # it would quote malformed requests, and so prompts
+    """Serves until SIGTERM or Ctrl-C, and then finishes the requests in flight."""
+    loop = asyncio.get_running_loop()
+    metrics = Metrics()
     worker = Worker(model, work, most_waiting, metrics)
     connections = Connections(most_waiting + worker.places)
-    app = application(Routes(model, name, worker, metrics, connections), access, metrics)
-    runner = web.AppRunner(
-        app, handler_cancellation=True, access_log=None, logger=unheard, shutdown_timeout=_SECONDS_TO_FINISH
-    )
+    routes = Routes(model, name, worker, metrics, connections)
+    runner = _runner(application(routes, access, metrics))
     await runner.setup()
     assert runner.server is not None
     working = asyncio.ensure_future(asyncio.to_thread(worker.run, loop))
@@ -84,7 +91,8 @@ async def serve(
         if not working.done():
             log.info("finishing the requests in flight; another signal ends them")
             connections.hurry()
-            await asyncio.wait([working, asyncio.ensure_future(runner.cleanup())], return_when=asyncio.FIRST_COMPLETED)
+            finishing = asyncio.ensure_future(runner.cleanup())
+            await asyncio.wait([working, finishing], return_when=asyncio.FIRST_COMPLETED)
     finally:
         watching.cancel()
         worker.stop()
@@ -92,7 +100,9 @@ async def serve(
 
 
 def _next_signal(loop: asyncio.AbstractEventLoop) -> "asyncio.Future[None]":
-    received, numbers = loop.create_future(), (signal.SIGTERM, signal.SIGINT)
+    """A future that the next SIGTERM or SIGINT completes. The signal after that has its usual effect."""
+    received = loop.create_future()
+    numbers = signal.SIGTERM, signal.SIGINT
 
     def receive() -> None:
         for number in numbers:

@@ -11,7 +11,7 @@ from typing import Any
 
 from aiohttp import web
 
-SECONDS_TO_READ = 30  # for a client that has stopped taking its answer
+SECONDS_TO_READ = 30  # for a client that has stopped taking its response
 _SECONDS_TO_READ_AT_THE_END = 3
 _SECONDS_BETWEEN_LOOKS = 0.5
 _SECONDS_FOR_ROOM = 0.05
@@ -30,15 +30,22 @@ class _Connection:
 
 
 class Connections:
+    """The open connections, kept within a limit."""
+
     def __init__(self, most_completions: int) -> None:
         self._open: dict[Any, _Connection] = {}  # by transport
         self._seconds_to_read: float = SECONDS_TO_READ
         self._most = most_completions + _SPARE_CONNECTIONS
-        if (descriptors := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) != resource.RLIM_INFINITY:
-            self._most = min(self._most, max(descriptors - _SPARE_DESCRIPTORS, descriptors // 2))
+        descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if descriptors != resource.RLIM_INFINITY:
+            usable = max(descriptors - _SPARE_DESCRIPTORS, descriptors // 2)
+            self._most = min(self._most, usable)
 
     async def accept(self, listener: socket.socket, server: web.Server) -> None:
-        """Until it is cancelled. asyncio's own loop has no limit, and logs a traceback for each that it cannot take."""
+        """Accepts connections until it is cancelled.
+
+        asyncio's own loop has no limit, and logs a traceback for each connection that it cannot take.
+        """
         loop = asyncio.get_running_loop()
         listener.setblocking(False)
         while True:
@@ -57,7 +64,7 @@ class Connections:
                 self._open[transport] = _Connection()
 
     async def drop_stalled(self) -> None:
-        """Until it is cancelled. A dropped connection's handler is cancelled, which frees its completions."""
+        """Drops clients that have stopped reading, until it is cancelled. That frees their completions."""
         while True:
             await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
             self._forget_closed()
@@ -65,33 +72,44 @@ class Connections:
             for transport, connection in self._open.items():
                 unsent = transport.get_write_buffer_size()
                 if not unsent or unsent != connection.unsent:
-                    connection.unsent, connection.moved_at = unsent, now
+                    connection.unsent = unsent
+                    connection.moved_at = now
                 elif now - connection.moved_at > self._seconds_to_read:
                     transport.abort()
 
     def hurry(self) -> None:
-        """For the server's end, which should wait only for clients that are reading."""
+        """Drops stalled clients sooner, since the server's end should wait only for those that are reading."""
         self._seconds_to_read = _SECONDS_TO_READ_AT_THE_END
 
     @contextlib.contextmanager
     def busy(self, request: web.Request) -> Iterator[None]:
-        connection = self._open.setdefault(request.transport, _Connection()) if request.transport else _Connection()
+        """Keeps the request's connection from being closed as idle."""
+        connection = _Connection()
+        if request.transport:  # or the client has gone already
+            connection = self._open.setdefault(request.transport, connection)
         connection.is_busy = True
         try:
             yield
         finally:
-            connection.is_busy, connection.used_at = False, time.monotonic()
+            connection.is_busy = False
+            connection.used_at = time.monotonic()
 
     async def _make_room(self) -> None:
         """Closes the connection that has been idle longest, or waits for one to be idle."""
-        while len(self._open) >= self._most and self._forget_closed() >= self._most:
+        while self._is_full():
             idle = [transport for transport, connection in self._open.items() if not connection.is_busy]
             if idle:
-                min(idle, key=lambda transport: self._open[transport].used_at).abort()
+                oldest = min(idle, key=lambda transport: self._open[transport].used_at)
+                oldest.abort()
             await asyncio.sleep(0 if idle else _SECONDS_FOR_ROOM)
 
-    def _forget_closed(self) -> int:
-        """How many are left. One that is closing stays open until it has sent what it holds."""
-        for transport in [each for each in self._open if each.is_closing() and not each.get_write_buffer_size()]:
-            del self._open[transport]
-        return len(self._open)
+    def _is_full(self) -> bool:
+        if len(self._open) >= self._most:
+            self._forget_closed()
+        return len(self._open) >= self._most
+
+    def _forget_closed(self) -> None:
+        """Forgets closed connections. One that is closing stays open until it has sent what it holds."""
+        for transport in list(self._open):
+            if transport.is_closing() and not transport.get_write_buffer_size():
+                del self._open[transport]

@@ -8,10 +8,15 @@ _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 
 
 class Metrics:
+    """One server's Prometheus metrics."""
+
     def __init__(self) -> None:
-        self.registry = registry = CollectorRegistry()
+        registry = CollectorRegistry()
+        self.registry = registry
         ProcessCollector(registry=registry)
-        self.requests = Counter("launch_requests", "Requests answered.", ["route", "status"], registry=registry)
+        self.requests = Counter(
+            "launch_requests", "Requests that got a response.", ["route", "status"], registry=registry
+        )
         self.running = Gauge("launch_completions_running", "Completions in the batch.", registry=registry)
         self.waiting = Gauge("launch_completions_waiting", "Completions in the queue.", registry=registry)
         self.first_token_seconds = Histogram(

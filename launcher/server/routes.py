@@ -1,7 +1,6 @@
 """Each URL's handler."""
 
 import asyncio
-import contextlib
 import json
 import time
 from collections.abc import AsyncIterator
@@ -12,19 +11,18 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from launcher.devices.device import summarize
-from launcher.engine.outputs import CompletionDelta
 from launcher.server.connections import Connections
-from launcher.server.errors import APIError, failure
+from launcher.server.errors import APIError
 from launcher.server.metrics import Metrics
-from launcher.server.request import CompletionRequest, parse_completion, parse_mtj_completion
-from launcher.server.response import CompletionResponse, TokenNames
-from launcher.server.worker import Worker
+from launcher.server.request import parse_completion, parse_mtj_completion
+from launcher.server.response import CompletionResponse
+from launcher.server.token_names import TokenNames
+from launcher.server.transfer import read_body, send_events, send_json
+from launcher.server.worker import Job, Worker
 
 if TYPE_CHECKING:
     from launcher.engine.model import Model
 
-MOST_BODY_BYTES = 4 << 20
-_SECONDS_FOR_A_BODY = 30
 _PAGE = {
     "/": ("index.html", "text/html"),
     "/page.js": ("page.js", "text/javascript"),
@@ -34,15 +32,21 @@ OPEN_PATHS = {*_PAGE, "/health"}  # they tell nothing about the model, so they n
 
 
 class Routes:
+    """The handlers, for one model that clients know as `name`."""
+
     def __init__(self, model: "Model", name: str, worker: Worker, metrics: Metrics, connections: Connections) -> None:
-        self._model, self._name, self._worker, self._metrics = model, name, worker, metrics
+        self._model = model
+        self._name = name
+        self._worker = worker
+        self._metrics = metrics
         self._connections = connections
-        self._token_names, self._started = TokenNames(model.vocabulary.tokenizer), int(time.time())
+        self._token_names = TokenNames(model.vocabulary.tokenizer)
+        self._started = int(time.time())
 
     def table(self) -> list[web.RouteDef]:
         return [
             web.post("/v1/completions", self._completions),
-            web.post("/complete", self._complete),
+            web.post("/complete", self._mtj_completion),
             web.get("/v1/models", self._models),
             web.get("/v1/models/{name:.+}", self._one_model),
             web.get("/health", self._health),
@@ -51,44 +55,38 @@ class Routes:
         ]
 
     async def _completions(self, request: web.Request) -> web.StreamResponse:
-        body = await self._body(request)
+        self._worker.require_room(1)  # before a body takes memory
+        content = await read_body(request)
         with self._connections.busy(request):
-            parsed = await asyncio.to_thread(parse_completion, body, self._model)
+            parsed = await asyncio.to_thread(parse_completion, content, self._model)
             sequences = await asyncio.to_thread(parsed.sequences, self._model)
-            reply = CompletionResponse(parsed, sequences, self._name, self._token_names)
+            response = CompletionResponse(parsed, sequences, self._name, self._token_names)
             with self._worker.running(sequences, parsed.stream) as job:
                 if parsed.stream:
-                    return await _stream(request, parsed, reply, job.deltas())
-                deltas = sorted([each async for each in job.deltas()], key=lambda each: each[0])
-                text = await asyncio.to_thread(lambda: json.dumps(reply.of(deltas, with_usage=True)))
-                return await _sent(request, web.json_response(text=text))
+                    return await send_events(request, _events(job, response, parsed.streams_usage))
+                return await send_json(request, await _whole_body(job, response))
 
-    async def _complete(self, request: web.Request) -> web.Response:
-        body = await self._body(request)
-        with self._connections.busy(request):
-            parsed = await asyncio.to_thread(parse_mtj_completion, body, self._model)
-            with self._worker.running(parsed.sequences(self._model), streams=False) as job:
-                ((_, delta),) = [each async for each in job.deltas()]
-            return web.json_response({"completion": delta.text})
-
-    async def _body(self, request: web.Request) -> bytes:
+    async def _mtj_completion(self, request: web.Request) -> web.Response:
         self._worker.require_room(1)
-        too_large = f"the body is over the limit of {MOST_BODY_BYTES >> 20} MiB. Split the request."
-        if (request.content_length or 0) > MOST_BODY_BYTES:
-            raise APIError(413, too_large)
-        try:
-            return await asyncio.wait_for(request.read(), _SECONDS_FOR_A_BODY)
-        except web.HTTPRequestEntityTooLarge:
-            raise APIError(413, too_large) from None
-        except TimeoutError:
-            raise APIError(408, f"the body took over {_SECONDS_FOR_A_BODY} s to arrive. Send it again.") from None
-        except (web.RequestPayloadError, ConnectionError):
-            raise APIError(400, "the body is cut off, or wrongly encoded. Send it again.") from None
+        content = await read_body(request)
+        with self._connections.busy(request):
+            parsed = await asyncio.to_thread(parse_mtj_completion, content, self._model)
+            with self._worker.running(parsed.sequences(self._model), streams=False) as job:
+                texts = [delta.text async for _, delta in job.deltas()]
+            return web.json_response({"completion": "".join(texts)})
 
     def _description(self) -> dict[str, Any]:
+        """OpenAI's model object, with our additions last."""
         plan = self._model.plan
-        openai = {"id": self._name, "object": "model", "created": self._started, "owned_by": "launch"}
-        return openai | {"context": plan.demand.context, "devices": summarize(plan.devices), "mesh": vars(plan.mesh)}
+        return {
+            "id": self._name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "launch",
+            "context": plan.demand.context,
+            "devices": summarize(plan.devices),
+            "mesh": vars(plan.mesh),
+        }
 
     async def _models(self, _request: web.Request) -> web.Response:
         return web.json_response({"object": "list", "data": [self._description()]})
@@ -107,40 +105,18 @@ class Routes:
     async def _page(self, request: web.Request) -> web.Response:
         name, kind = _PAGE[request.path]
         headers = {"Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"}
-        return web.Response(
-            text=(files("launcher.server") / "page" / name).read_text("utf-8"), content_type=kind, headers=headers
-        )
+        text = files("launcher.server").joinpath("page", name).read_text("utf-8")
+        return web.Response(text=text, content_type=kind, headers=headers)
 
 
-async def _sent(request: web.Request, response: web.Response) -> web.Response:
-    """Waits until the client has taken it, so that an answer that nobody reads still counts against the queue."""
-    with contextlib.suppress(ConnectionError):  # the client has hung up
-        await response.prepare(request)
-        await response.write_eof()
-    return response
+async def _events(job: Job, response: CompletionResponse, with_usage: bool) -> AsyncIterator[dict[str, Any]]:
+    async for delta in job.deltas():
+        yield response.body([delta], with_usage=False)
+    if with_usage:
+        yield response.body([], with_usage=True)
 
 
-async def _stream(
-    request: web.Request,
-    parsed: CompletionRequest,
-    reply: CompletionResponse,
-    deltas: AsyncIterator[tuple[int, CompletionDelta]],
-) -> web.StreamResponse:
-    response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
-
-    async def send(event: dict[str, Any]) -> None:
-        await response.write(f"data: {json.dumps(event)}\n\n".encode())
-
-    with contextlib.suppress(ConnectionError):  # the client has hung up
-        await response.prepare(request)
-        try:
-            async for delta in deltas:
-                await send(reply.of([delta], with_usage=False))
-            if parsed.streams_usage:
-                await send(reply.of([], with_usage=True))
-        except ConnectionError:
-            raise
-        except Exception as error:  # the status has gone out already
-            await send((error if isinstance(error, APIError) else failure(error)).body())
-        await response.write_eof(b"data: [DONE]\n\n")
-    return response
+async def _whole_body(job: Job, response: CompletionResponse) -> str:
+    deltas = [delta async for delta in job.deltas()]
+    deltas.sort(key=lambda delta: delta[0])  # they came as their sequences finished
+    return await asyncio.to_thread(lambda: json.dumps(response.body(deltas, with_usage=True)))

@@ -1,4 +1,4 @@
-"""The thread that runs the batcher, and the queue in front of it."""
+"""The thread that runs the scheduler, and the queue in front of it."""
 
 import asyncio
 import contextlib
@@ -9,17 +9,17 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-from launcher.engine.outputs import CompletionDelta
 from launcher.engine.sequence import Sequence
 from launcher.mesh.shapes import Work
-from launcher.server.errors import APIError, failure
+from launcher.server.errors import APIError, as_api_error
 from launcher.server.metrics import Metrics
+from launcher.server.response import ChoiceDelta
 
 if TYPE_CHECKING:
     from launcher.engine.model import Model
     from launcher.engine.scheduler import Scheduler
 
-News = tuple[int, CompletionDelta] | APIError  # a piece comes with its draft's place in the request
+Update = ChoiceDelta | APIError  # what the worker tells a request's handler
 
 
 @dataclass(eq=False)
@@ -28,31 +28,36 @@ class Job:
 
     size: int
     streams: bool
-    news: "asyncio.Queue[News]" = field(default_factory=asyncio.Queue)
+    updates: "asyncio.Queue[Update]" = field(default_factory=asyncio.Queue)
     finished: int = 0
     taken: int = 0  # of those, by the request's handler
 
     @property
     def unsent(self) -> int:
-        """Finished completions that wait for the client to read."""
+        """The number of finished completions that wait for the client to read."""
         if self.streams:
             return self.finished - self.taken
         return self.size if self.finished == self.size else 0
 
-    def deliver(self, item: News) -> None:
-        self.finished += not isinstance(item, APIError) and item[1].finish_reason is not None
-        self.news.put_nowait(item)
+    def deliver(self, update: Update) -> None:
+        if _ends_a_completion(update):
+            self.finished += 1
+        self.updates.put_nowait(update)
 
-    async def deltas(self) -> AsyncIterator[tuple[int, CompletionDelta]]:
+    async def deltas(self) -> AsyncIterator[ChoiceDelta]:
         while self.taken < self.size:
-            if isinstance(item := await self.news.get(), APIError):
-                raise item
-            yield item
-            self.taken += item[1].finish_reason is not None
+            update = await self.updates.get()
+            if isinstance(update, APIError):
+                raise update
+            yield update
+            if _ends_a_completion(update):
+                self.taken += 1
 
 
 @dataclass(eq=False)
 class _Ticket:
+    """One sequence in the queue or the batch, with its place in its job."""
+
     sequence: Sequence
     index: int
     job: Job
@@ -61,20 +66,27 @@ class _Ticket:
 
 
 class Worker:
-    """Only its own thread touches the batcher, and a draft from the time that it is admitted until it is finished."""
+    """Runs every request's sequences in one batch.
+
+    Only its own thread touches the scheduler, and a sequence from its admission until it is finished.
+    """
 
     def __init__(self, model: "Model", work: Work, most_waiting: int, metrics: Metrics) -> None:
-        self._model, self._work, self._most_waiting, self._metrics = model, work, most_waiting, metrics
+        self._model = model
+        self._work = work
+        self._most_waiting = most_waiting
+        self._metrics = metrics
         self._waiting: deque[_Ticket] = deque()
         self._running: list[_Ticket] = []
         self._jobs: set[Job] = set()
-        self._changed, self._is_stopping = threading.Condition(), False
+        self._changed = threading.Condition()
+        self._is_stopping = False
         self.places = model.plan.shape_for(work).slots * model.plan.mesh.data
         metrics.waiting.set_function(lambda: len(self._waiting))
         metrics.running.set_function(lambda: len(self._running))
 
     def require_room(self, count: int) -> None:
-        """Completions wait to run, and then to be read. An empty queue takes a request of any size."""
+        """Raises a 429 if too many completions would wait to run or be read. An empty queue takes any request."""
         beyond_places = len(self._waiting) + len(self._running) - self.places
         unsent = sum(job.unsent for job in self._jobs)
         is_full = beyond_places >= 0 and bool(self._waiting)
@@ -86,7 +98,7 @@ class Worker:
 
     @contextlib.contextmanager
     def running(self, sequences: list[Sequence], streams: bool) -> Iterator[Job]:
-        """Drafts that are unfinished on leaving give up their places."""
+        """Queues the sequences as one job. Those that are unfinished on leaving give up their places."""
         job = Job(len(sequences), streams)
         tickets = [_Ticket(sequence, index, job) for index, sequence in enumerate(sequences)]
         with self._changed:
@@ -109,60 +121,77 @@ class Worker:
             self._changed.notify()
 
     def run(self, loop: asyncio.AbstractEventLoop) -> None:
-        """Until `stop`. A step that fails takes its cache with it, so a new batcher follows."""
+        """Runs steps until `stop`. A step that fails takes its cache with it, so a new scheduler follows."""
         while not self._is_stopping:
             try:
                 self._run_scheduler(self._model.scheduler(self._work), loop)
             except Exception as error:
-                api_error = failure(error)
-                loop.call_soon_threadsafe(_deliver, [(ticket, api_error) for ticket in self._take_failed()])
+                api_error = as_api_error(error)
+                updates = [(ticket, api_error) for ticket in self._take_failed()]
+                loop.call_soon_threadsafe(_deliver, updates)
 
     def _run_scheduler(self, scheduler: "Scheduler", loop: asyncio.AbstractEventLoop) -> None:
         while self._refill(scheduler):
             scheduler.step()
-            if news := self._collect():
-                loop.call_soon_threadsafe(_deliver, news)
+            updates = self._collect()
+            if updates:
+                loop.call_soon_threadsafe(_deliver, updates)
 
     def _take_failed(self) -> list[_Ticket]:
-        """Those of the batch. If there was none, no batcher could be made, and that fails the next that come."""
+        """The batch's tickets. If it has none, no scheduler could be made, and that fails the next that come."""
         with self._changed:
             self._changed.wait_for(lambda: self._waiting or self._running or self._is_stopping)
             if not self._running:
-                self._running, self._waiting = list(self._waiting), deque()
-            failed, self._running = self._running, []
+                self._running = list(self._waiting)
+                self._waiting = deque()
+            failed = self._running
+            self._running = []
         return failed
 
     def _refill(self, scheduler: "Scheduler") -> bool:
+        """Drops abandoned sequences, waits for work and admits what fits. Returns whether to go on."""
         with self._changed:
             for ticket in [ticket for ticket in self._running if ticket.is_abandoned]:
                 scheduler.remove(ticket.sequence)
                 self._retire(ticket)
             self._changed.wait_for(lambda: self._waiting or self._running or self._is_stopping)
             while self._waiting and scheduler.room:
-                self._running.append(self._waiting.popleft())
-                scheduler.admit(self._running[-1].sequence)
+                ticket = self._waiting.popleft()
+                self._running.append(ticket)
+                scheduler.admit(ticket.sequence)
         return not self._is_stopping
 
-    def _collect(self) -> list[tuple[_Ticket, News]]:
-        news: list[tuple[_Ticket, News]] = []
+    def _collect(self) -> list[tuple[_Ticket, Update]]:
+        """The last step's updates. It retires the sequences that have finished."""
+        updates: list[tuple[_Ticket, Update]] = []
         for ticket in self._running:
             sequence = ticket.sequence
-            if sequence.new_tokens or sequence.finish_reason:
-                if ticket.queued_at:
-                    self._metrics.first_token_seconds.observe(perf_counter() - ticket.queued_at)
-                    ticket.queued_at = None
-                if (ticket.job.streams or sequence.finish_reason) and (delta := sequence.release_delta()):
-                    news.append((ticket, (ticket.index, delta)))
+            if not (sequence.new_tokens or sequence.finish_reason):  # still in prefill
+                continue
+            if ticket.queued_at:
+                self._metrics.first_token_seconds.observe(perf_counter() - ticket.queued_at)
+                ticket.queued_at = None
+            if ticket.job.streams or sequence.finish_reason:
+                delta = sequence.release_delta()
+                if delta:
+                    updates.append((ticket, (ticket.index, delta)))
         # Only now, so that a failure above leaves every ticket to be told of it.
         for ticket in [ticket for ticket in self._running if ticket.sequence.finish_reason]:
             self._retire(ticket)
-        return news
+        return updates
 
     def _retire(self, ticket: _Ticket) -> None:
         self._running.remove(ticket)
         self._metrics.count_tokens(ticket.sequence)
 
 
-def _deliver(news: Iterable[tuple[_Ticket, News]]) -> None:
-    for ticket, item in news:
-        ticket.job.deliver(item)
+def _ends_a_completion(update: Update) -> bool:
+    if isinstance(update, APIError):
+        return False
+    _, delta = update
+    return delta.finish_reason is not None
+
+
+def _deliver(updates: Iterable[tuple[_Ticket, Update]]) -> None:
+    for ticket, update in updates:
+        ticket.job.deliver(update)

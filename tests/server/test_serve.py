@@ -21,6 +21,7 @@ from tests.tiny import END, make_tiny, random_prompts
 pytestmark = [pytest.mark.xdist_group("serve"), pytest.mark.filterwarnings("ignore:deprecated")]  # says `openai`
 COMPLETIONS, RUNNING, WAITING = "/v1/completions", "launch_completions_running", "launch_completions_waiting"
 GENERATED = 'launch_tokens_total{kind="generated"}'
+UNKNOWN, UNSUPPORTED, TOO_LONG = "unknown_parameter", "unsupported_parameter", "context_length_exceeded"
 LONG = {"prompt": "a", "max_tokens": 1000, "ignore_eos": True}
 
 
@@ -56,10 +57,10 @@ def test_prompts_of_each_form_with_several_samples(model, complete):
     ids = [model.vocabulary.tokenizer.encode(text).ids for text in texts]
     expected = [each.text for each in model.generate(texts, samples=2, seed=4, temperature=1, max_new_tokens=16)]
     for prompt, count in [(texts, 4), (ids, 4), (texts[0], 2), (ids[0], 2)]:
-        answer = complete(prompt, n=2, seed=4, best_of=2, presence_penalty=0, logit_bias={}, user="someone")
-        assert [(choice.index, choice.text) for choice in answer.choices] == list(enumerate(expected[:count]))
-        assert answer.usage.prompt_tokens == sum(map(len, ids[: count // 2]))
-        assert answer.usage.completion_tokens == sum(len(choice.token_ids) for choice in answer.choices)
+        response = complete(prompt, n=2, seed=4, best_of=2, presence_penalty=0, logit_bias={}, user="someone")
+        assert [(choice.index, choice.text) for choice in response.choices] == list(enumerate(expected[:count]))
+        assert response.usage.prompt_tokens == sum(map(len, ids[: count // 2]))
+        assert response.usage.completion_tokens == sum(len(choice.token_ids) for choice in response.choices)
 
 
 @pytest.mark.parametrize("max_tokens", [0, 1])
@@ -72,9 +73,9 @@ def test_echo_scores_every_token_as_the_harness_reads_them(tiny, complete, max_t
         if tiny.logits([first, second])[-1].argmax() == END
     )
     prompts.append(ends_at_once)
-    answer = complete(prompts, echo=True, logprobs=3, max_tokens=max_tokens, temperature=0)
-    assert answer.choices[-1].finish_reason == ("stop" if max_tokens else "length")
-    for prompt, choice in zip(prompts, answer.choices, strict=True):
+    response = complete(prompts, echo=True, logprobs=3, max_tokens=max_tokens, temperature=0)
+    assert response.choices[-1].finish_reason == ("stop" if max_tokens else "length")
+    for prompt, choice in zip(prompts, response.choices, strict=True):
         tokens, listed = prompt + choice.token_ids, choice.logprobs
         assert len(listed.tokens) == len(listed.text_offset) == len(prompt) + max_tokens
         assert listed.token_logprobs[0] is listed.top_logprobs[0] is None
@@ -93,12 +94,13 @@ def test_tokens_are_named_and_placed(complete):
 
 
 @pytest.mark.parametrize("echo", [False, True])
-def test_a_stream_adds_up_to_the_whole_answer(complete, echo):
+def test_a_stream_adds_up_to_the_whole_response(complete, echo):
     options = {"seed": 1, "max_tokens": 200, "logprobs": 2, "echo": echo, "n": 2, "extra_body": {"ignore_eos": True}}
     stop = complete("in", **options).choices[0].text[60:63]
     whole = complete("in", stop=stop, **options)
     *chunks, last = complete("in", stop=stop, stream=True, stream_options={"include_usage": True}, **options)
     assert (last.choices, last.usage, whole.choices[0].finish_reason) == ([], whole.usage, "stop")
+    assert [choice.index for choice in whole.choices] == [0, 1]
     for choice in whole.choices:
         own = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
         assert "".join(piece.text for piece in own) == choice.text
@@ -108,12 +110,12 @@ def test_a_stream_adds_up_to_the_whole_answer(complete, echo):
     assert len(chunks) > 8
 
 
-def test_concurrent_requests_with_different_settings_get_their_own_answers(model, complete):
+def test_concurrent_requests_with_different_settings_get_their_own_responses(model, complete):
     settings = [{"temperature": 0}, {"temperature": 1, "seed": 2}, {"temperature": 2, "top_p": 0.5, "seed": 3}]
     cases = [(prompt, settings[index % 3]) for index, prompt in enumerate(random_prompts(1, [700, 3, 40, 1, 300] * 4))]
     with ThreadPoolExecutor(len(cases)) as pool:
-        answers = list(pool.map(lambda case: complete(case[0], max_tokens=40, **case[1]).choices[0].text, cases))
-    assert answers == [model.generate([prompt], max_new_tokens=40, **options)[0].text for prompt, options in cases]
+        texts = list(pool.map(lambda case: complete(case[0], max_tokens=40, **case[1]).choices[0].text, cases))
+    assert texts == [model.generate([prompt], max_new_tokens=40, **options)[0].text for prompt, options in cases]
 
 
 def test_a_writer_pays_only_for_what_is_new(complete):
@@ -128,8 +130,8 @@ def test_a_full_queue_refuses_and_a_hang_up_frees_its_places(server, stream):
     before = server.metric(GENERATED)
     busy = server.send(COMPLETIONS, LONG | {"n": 128, "stream": stream})
     server.wait_for(WAITING, lambda count: count > 40)
-    status, answer = server.call(COMPLETIONS, {"prompt": "b"})
-    assert (status, answer["error"]["type"]) == (429, "rate_limit_error")
+    status, response = server.call(COMPLETIONS, {"prompt": "b"})
+    assert (status, response["error"]["type"]) == (429, "rate_limit_error")
     busy.close()
     server.wait_for(RUNNING, lambda count: count == 0)
     assert server.metric(GENERATED) - before < 100 * 1000
@@ -143,58 +145,89 @@ def test_mesh_transformer_jax_clients(server, model):
         200,
         {"completion": expected.text},
     )
-    assert server.call("/complete", {"context": "a", "temp": 1})[0] == 400
-    assert "temp is -1" in server.call("/complete", {"context": "a", "temp": -1, "top_p": 1})[1]["error"]["message"]
+    for body, words, param in [
+        ({"context": "a", "temp": 1}, "Give the text as context, with top_p and temp", None),
+        ({"context": [1], "temp": 1, "top_p": 1}, "Give the text as context", None),
+        ({"context": "a", "temp": 1, "top_p": 1, "n": 2}, "Give the text as context", None),
+        ({"context": "a", "temp": "hot", "top_p": 1}, "temp is 'hot', but it must be a number", "temp"),
+    ]:
+        status, response = server.call("/complete", body)
+        assert (status, response["error"]["param"]) == (400, param)
+        assert words in response["error"]["message"]
+    assert "temp is -1," in server.call("/complete", {"context": "a", "temp": -1, "top_p": 1})[1]["error"]["message"]
 
 
 @pytest.mark.parametrize(
-    ("body", "status", "words"),
+    ("body", "status", "words", "param", "code"),
     [
-        ({"frequency_penalty": 0.5}, 400, "only 0 is supported"),
-        ({"best_of": 3}, 400, "only 1"),
-        ({"suffix": "end"}, 400, "suffix"),
-        ({"max_token": 3}, 400, "Did you mean 'max_tokens'"),
-        ({"max_tokens": -1}, 400, "max_tokens is -1"),
-        ({"n": 0}, 400, "n is 0"),
-        ({"echo": "yes"}, 400, "true or false"),
-        ({"best_of": True}, 400, "only 1"),
-        ({"presence_penalty": False}, 400, "only 0"),
-        ({"stream_options": {"include_usage": 1}}, 400, "include_usage"),
-        ({"logprobs": 21}, 400, "from 0 to 20"),
-        ({"stream_options": {"include_usage": 5}}, 400, "include_usage"),
-        ({"prompt": [1] * 1020}, 400, "ask for max_tokens 4"),
-        ({"prompt": "a" * 10**6}, 400, "1,000,000 characters"),
-        ({"prompt": [[1], "\ud800"]}, 400, "not valid Unicode"),
-        ({"prompt": [9999]}, 400, "outside the model's vocabulary"),
-        ({"prompt": []}, 400, "empty list"),
-        ({"prompt": ["a"] * 43, "n": 3}, 413, "limit is 128"),
-        (LONG | {"n": 128, "logprobs": 20}, 413, "log-probabilities"),
-        ({"stop": ["a"] * 65}, 413, "at most 64"),
-        pytest.param(b" " * (5 << 20), 413, "4 MiB", id="large"),
-        pytest.param(b"[" * 10**5, 400, "not valid JSON", id="deep"),
-        (b"\xff{", 400, "not valid JSON"),
-        (b"[]", 400, "JSON object"),
+        ({"frequency_penalty": 0.5}, 400, "only 0 is supported", "frequency_penalty", UNSUPPORTED),
+        ({"best_of": 3}, 400, "only 1", "best_of", UNSUPPORTED),
+        ({"suffix": "end"}, 400, "suffix is 'end'", "suffix", UNSUPPORTED),
+        ({"logit_bias": {"1": 2}}, 400, "only {} is supported", "logit_bias", UNSUPPORTED),
+        ({"max_token": 3}, 400, "Did you mean 'max_tokens'", "max_token", UNKNOWN),
+        ({"\ud800": 3}, 400, "unknown parameter", "\ud800", UNKNOWN),
+        ({f"key{number}": 1 for number in range(99)}, 400, "unknown parameter 'key0'", "key0", UNKNOWN),
+        ({"max_tokens": -1}, 400, "max_tokens is -1", "max_tokens", None),
+        ({"max_tokens": "3"}, 400, "max_tokens is '3', but it must be a whole number", "max_tokens", None),
+        ({"top_k": 2.0}, 400, "top_k is 2.0, but it must be a whole number", "top_k", None),
+        ({"temperature": True}, 400, "temperature is True, but it must be a number", "temperature", None),
+        ({"stop": 1}, 400, "each stop string must be text", "stop", None),
+        ({"stop": ["a", 1]}, 400, "each stop string must be text", "stop", None),
+        ({"n": 0}, 400, "n is 0", "n", None),
+        ({"echo": "yes"}, 400, "true or false", "echo", None),
+        ({"best_of": True}, 400, "only 1", "best_of", UNSUPPORTED),
+        ({"presence_penalty": False}, 400, "only 0", "presence_penalty", UNSUPPORTED),
+        ({"stream_options": {"include_usage": 1}}, 400, "include_usage", "stream_options", None),
+        ({"logprobs": 21}, 400, "from 0 to 20", "logprobs", None),
+        ({"stream_options": {"include_usage": 5}}, 400, "include_usage", "stream_options", None),
+        ({"stream_options": {"other": True}}, 400, "include_usage", "stream_options", None),
+        ({"prompt": [1] * 1020}, 400, "ask for max_tokens 4", "prompt", TOO_LONG),
+        ({"prompt": "a" * 10**6}, 400, "1,000,000 characters", "prompt", TOO_LONG),
+        ({"prompt": [[1], "\ud800"]}, 400, "not valid Unicode", "prompt", None),
+        ({"prompt": [9999]}, 400, "outside the model's vocabulary", "prompt", None),
+        ({"prompt": []}, 400, "empty list", "prompt", None),
+        ({"prompt": ["a"] * 43, "n": 3}, 413, "limit is 128", "prompt", None),
+        (LONG | {"n": 128, "logprobs": 20}, 413, "log-probabilities", "logprobs", None),
+        ({"stop": ["a"] * 65}, 413, "at most 64", "stop", None),
+        pytest.param(b" " * (5 << 20), 413, "4 MiB", None, None, id="large"),
+        pytest.param(b"[" * 10**5, 400, "not valid JSON", None, None, id="deep"),
+        (b"\xff{", 400, "not valid JSON", None, None),
+        (b"[]", 400, "JSON object", None, None),
     ],
-    ids=lambda value: str(value)[:30],
+    ids=lambda value: ascii(value)[:30],
 )
-def test_bad_requests_are_refused_in_openais_form(server, body, status, words):
-    answer = server.call(COMPLETIONS, body)
-    assert (answer[0], set(answer[1]["error"])) == (status, {"message", "type", "param", "code"})
-    assert words in answer[1]["error"]["message"]
+def test_bad_requests_are_refused_in_openais_form(server, body, status, words, param, code):
+    found_status, response = server.call(COMPLETIONS, body)
+    assert found_status == status
+    assert words in response["error"].pop("message")
+    assert response["error"] == {"type": "invalid_request_error", "param": param, "code": code}
+
+
+def test_null_stands_for_the_default(server):
+    greedy = {"prompt": "a", "temperature": 0}
+    nulls = dict.fromkeys(["max_tokens", "n", "stop", "echo", "logprobs", "stream_options", "best_of", "unknown"])
+    harmless = {"stream_options": {"include_usage": None, "include_obfuscation": False}, "stop": "\ud800"}
+    expected = server.call(COMPLETIONS, greedy)[1]["choices"]
+    assert server.call(COMPLETIONS, greedy | nulls)[1]["choices"] == expected
+    assert server.call(COMPLETIONS, greedy | harmless)[1]["choices"] == expected
 
 
 def test_no_value_of_any_parameter_causes_a_server_error(server):
     names = "prompt max_tokens n temperature top_p top_k seed stop logprobs repetition_penalty stream_options best_of"
     values = [True, -1, 1.5, 10**400, float("nan"), float("inf"), "", "\0", [], [[]], [None], [[0.5]], {}, {"a": [1]}]
     for name in names.split():
-        assert {server.call(COMPLETIONS, {"max_tokens": 1, name: value})[0] for value in values} <= {200, 400, 413}, (
-            name
-        )
+        for value in [*values, "\ud800", {"\ud800": True}]:
+            status, response = server.call(COMPLETIONS, {"max_tokens": 1, name: value})
+            assert status in (200, 400, 413), (name, value)
+            if status != 200:
+                assert response["error"]["param"] == name, value
 
 
 def test_no_depth_of_nesting_causes_a_server_error(server):
     bodies = (b'{"prompt": %s}' % (b"[" * depth + b"]" * depth) for depth in range(960, 1010))
-    assert {server.call(COMPLETIONS, body)[0] for body in bodies} == {400}
+    for body in bodies:
+        status, response = server.call(COMPLETIONS, body)
+        assert (status, response["error"]["type"]) == (400, "invalid_request_error")
 
 
 def test_models_health_and_metrics(tiny, server, client):
@@ -214,7 +247,10 @@ def test_other_sites_cannot_use_a_loopback_server(server):
         {"Origin": "http://evil.example"},
         {"Origin": "null"},
     ]:
-        assert server.call(COMPLETIONS, {}, **header)[0] == server.call("/", **header)[0] == 403
+        status, response = server.call(COMPLETIONS, {}, **header)
+        assert status == server.call("/", **header)[0] == 403
+        (value,) = header.values()
+        assert repr(value) in response["error"]["message"]
     assert server.call("/health", Host="localhost:1")[0] == server.call("/health", Host="[::1]")[0] == 200
 
 
@@ -255,8 +291,8 @@ def test_broken_logits_fail_their_request_and_not_the_next(tmp_path):
     tiny = make_tiny(tmp_path, "gpt_neo", context=1024)
     tiny.tensors["transformer.wpe.weight"][50] = np.nan
     with serving(tiny.save(), "--batch", 4) as server:
-        status, answer = server.call(COMPLETIONS, {"prompt": [1] * 60})
-        assert (status, "not finite" in answer["error"]["message"]) == (500, True)
+        status, response = server.call(COMPLETIONS, {"prompt": [1] * 60})
+        assert (status, "not finite" in response["error"]["message"]) == (500, True)
         assert server.call(COMPLETIONS, {"prompt": [1]})[0] == 200
 
 
@@ -275,7 +311,7 @@ def never_read(server, body):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_answers_that_nobody_reads_fill_the_queue_until_their_client_is_dropped(tiny, stream):
+def test_responses_that_nobody_reads_fill_the_queue_until_their_client_is_dropped(tiny, stream):
     body = LONG | {"n": 8, "max_tokens": 400, "logprobs": 20, "stream": stream}
     start = patched("from launcher.server import connections; connections.SECONDS_TO_READ = 6")
     with serving(tiny, "--batch", 4, "--max-queue", 4, start=start) as server:
@@ -309,27 +345,28 @@ def test_more_idle_connections_than_descriptors_stop_nobody(tiny):
 
 
 FAULTS = """
-from launcher.engine.sequence import Draft
-from launcher.server.response import Answer
-def fail_on(token, owner, name, draft_of):
+from launcher.engine.sequence import Sequence
+from launcher.server.response import CompletionResponse
+def fail_on(token, owner, name, sequence_of):
     original = getattr(owner, name)
     def method(self, *arguments):
-        assert draft_of(self).tokens[0] != token, "a secret prompt"
+        assert sequence_of(self).tokens[0] != token, "a secret prompt"
         return original(self, *arguments)
     setattr(owner, name, method)
-fail_on(1, Draft, "record", lambda draft: draft)
-fail_on(2, Draft, "release_piece", lambda draft: draft)
-fail_on(3, Answer, "_choice", lambda answer: answer._drafts[0])
+fail_on(1, Sequence, "record", lambda sequence: sequence)
+fail_on(2, Sequence, "release_delta", lambda sequence: sequence)
+fail_on(3, CompletionResponse, "_choice", lambda response: response._sequences[0])
 """
 
 
 def test_an_unexpected_exception_fails_its_request_and_not_the_server(tiny):
     with serving(tiny, "--batch", 4, start=patched(FAULTS)) as server:
         for token in (1, 2, 3):
-            status, answer = server.call(COMPLETIONS, {"prompt": [token]})
-            assert (status, answer["error"]["type"]) == (500, "server_error")
+            status, response = server.call(COMPLETIONS, {"prompt": [token]})
+            assert (status, response["error"]["type"]) == (500, "server_error")
+            assert "failed with AssertionError" in response["error"]["message"]
             *_, error, done, _ = server.call(COMPLETIONS, {"prompt": [token], "stream": True})[1].split("\n\n")
-            assert "server_error" in error and done == "data: [DONE]"
+            assert "server_error" in error and "secret" not in error and done == "data: [DONE]"
             assert server.call(COMPLETIONS, {"prompt": [4]})[0] == 200
         server.process.terminate()
         assert "secret" not in server.process.stderr.read()
@@ -385,4 +422,5 @@ def test_the_page(server, model):
         page.click("#continue")
         expect(page.locator("#status.error")).to_contain_text("max_tokens 5000")
     assert not errors
+    assert server.url + COMPLETIONS in requested
     assert all(url.startswith(server.url) for url in requested)
