@@ -5,10 +5,15 @@ import json
 import subprocess
 import sys
 from dataclasses import dataclass, field
+from importlib import metadata
 from types import SimpleNamespace
 
 import pynvml
 
+from launcher.devices.host import Host
+from launcher.devices.request import DeviceRequest
+from launcher.doctor.examine import examine
+from launcher.doctor.gate import admit
 from tests.command import launch
 
 GIB = 1 << 30
@@ -153,3 +158,19 @@ def fake_nvml(monkeypatch, cards, driver="580.65.06", init_error=None):
     }
     for name, function in functions.items():
         monkeypatch.setattr(pynvml, f"nvml{name}", function)
+
+
+def add_gpus(host, monkeypatch, *cards, plugin="cuda13", plugin_version=None, **options):
+    """Gives a mock host these cards, and a plugin for them."""
+    host.add_nvidia()
+    fake_nvml(monkeypatch, cards, **options)
+    plugins = {f"jax-{plugin}-plugin": plugin_version or metadata.version("jaxlib")} if plugin else {}
+    monkeypatch.setattr("launcher.doctor.checks.gpu_plugin.cuda_plugins", lambda: plugins)
+
+
+def admitted(devices="auto"):
+    return admit(Host(), DeviceRequest.parse(devices))
+
+
+def checked(name):
+    return dict(examine(Host(), None, [name]))[name]

@@ -3,7 +3,6 @@
 import os
 import re
 from dataclasses import dataclass, replace
-from itertools import takewhile
 from pathlib import Path
 
 from launcher.devices.device import Device
@@ -18,23 +17,40 @@ class Amd:
     devices: tuple[Device, ...]  # the visible ones
 
 
+@dataclass(frozen=True)
+class _Card:
+    uuid: str
+    device: Device
+
+
 def find_amd() -> Amd:
     nodes = [node for node in system_path("/sys/class/kfd/kfd/topology/nodes").glob("*") if node.name.isdecimal()]
-    cards = [card for node in sorted(nodes, key=lambda node: int(node.name)) if (card := _read_node(node))]
+    nodes.sort(key=lambda node: int(node.name))
+    cards = [card for card in map(_read_node, nodes) if card is not None]
     visible = cards
     for name in VISIBILITY_SETTINGS:  # each filters what the one before left
         if name in os.environ:
-            known = {str(index): card for index, card in enumerate(visible)} | {card[0]: card for card in visible}
-            entries = dict.fromkeys(os.environ[name].replace(" ", "").split(","))
-            visible = [known[entry] for entry in takewhile(known.__contains__, entries)]
+            visible = _listed(visible, os.environ[name])
     return Amd(
-        tuple(device for _, device in cards),
-        tuple(replace(device, index=index) for index, (_, device) in enumerate(visible)),
+        cards=tuple(card.device for card in cards),
+        devices=tuple(replace(card.device, index=index) for index, card in enumerate(visible)),
     )
 
 
-def _read_node(node: Path) -> tuple[str, Device] | None:
-    """The card's UUID and the card. A node with no SIMD units is a CPU."""
+def _listed(cards: list[_Card], setting: str) -> list[_Card]:
+    """The cards that a setting names, by index or UUID, up to its first invalid entry."""
+    known = {str(index): card for index, card in enumerate(cards)}
+    known |= {card.uuid: card for card in cards}
+    listed = []
+    for entry in dict.fromkeys(setting.replace(" ", "").split(",")):
+        if entry not in known:
+            break
+        listed.append(known[entry])
+    return listed
+
+
+def _read_node(node: Path) -> _Card | None:
+    """The card at a node of the topology, or None for a CPU, which has no SIMD units."""
     properties = _properties(node)
     if not properties.get("simd_count"):
         return None
@@ -42,8 +58,10 @@ def _read_node(node: Path) -> tuple[str, Device] | None:
     used = read(system_path(f"/sys/class/drm/renderD{properties.get('drm_render_minor')}/device/mem_info_vram_used"))
     version = properties.get("gfx_target_version", 0)
     kind = f"AMD gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}" if version else "AMD GPU"
-    return f"GPU-{properties.get('unique_id', 0):016x}", Device("rocm", kind, total, total - int(used or 0))
+    uuid = f"GPU-{properties.get('unique_id', 0):016x}"
+    return _Card(uuid, Device("rocm", kind, total, total - int(used or 0)))
 
 
 def _properties(folder: Path) -> dict[str, int]:
-    return {key: int(value) for key, value in re.findall(r"^(\w+) (\d+)$", read(folder / "properties"), re.MULTILINE)}
+    pairs = re.findall(r"^(\w+) (\d+)$", read(folder / "properties"), re.MULTILINE)
+    return {key: int(value) for key, value in pairs}

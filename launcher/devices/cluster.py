@@ -17,10 +17,12 @@ class Cluster:
 
 
 def find_cluster() -> Cluster | None:
-    """A slice of several hosts comes first, since it decides whether the TPU can start. Then JAX's own order."""
+    """The cluster that this process belongs to, or None."""
+    # A slice of several hosts comes first, since it decides whether the TPU can start. Then JAX's own order.
     hosts = os.environ.get("TPU_PROCESS_ADDRESSES") or os.environ.get("TPU_WORKER_HOSTNAMES")
     bounds = os.environ.get("TPU_PROCESS_BOUNDS") or os.environ.get("TPU_HOST_BOUNDS") or ""
-    in_slice = bounds_size(bounds) or (len(hosts.split(",")) if hosts else 0)
+    listed = len(hosts.split(",")) if hosts else 0
+    in_slice = bounds_size(bounds) or listed
     if in_slice > 1:
         return Cluster(TPU_SLICE, in_slice, _number("TPU_WORKER_ID", "CLOUD_TPU_TASK_ID"))
     if count := _number("OMPI_COMM_WORLD_SIZE"):
@@ -32,4 +34,9 @@ def find_cluster() -> Cluster | None:
 
 
 def _number(*names: str) -> int | None:
-    return next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdecimal()), None)
+    """The value of the first of these variables that holds a number, or None."""
+    for name in names:
+        value = os.environ.get(name, "")
+        if value.isdecimal():
+            return int(value)
+    return None

@@ -23,31 +23,43 @@ class Card:
 
 
 def visible_cards(cards: Sequence[Card], setting: str | None, order: str | None) -> tuple[Card, ...]:
-    """`cards` are in bus order."""
+    """The cards that CUDA shows under CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER. `cards` are in bus order."""
     numbered = list(cards)
     if numbered and order != "PCI_BUS_ID":  # CUDA then puts the fastest first
-        numbered.insert(0, numbered.pop(max(range(len(cards)), key=lambda index: cards[index].speed)))
+        fastest = max(numbered, key=lambda card: card.speed)
+        numbered.remove(fastest)
+        numbered.insert(0, fastest)
     listed = numbered if setting is None else _listed(numbered, setting)
-    instances = [part for card in listed for part in ([card] if card.mig_path else card.instances or ())]
     # A process gets one MIG instance and nothing else, however many are listed.
-    return tuple(instances[:1] or [card for card in listed if card.instances is None])
+    for card in listed:
+        if card.mig_path:
+            return (card,)
+        if card.instances:
+            return (card.instances[0],)
+    return tuple(card for card in listed if card.instances is None)
 
 
 def _listed(cards: list[Card], setting: str) -> list[Card]:
-    """The list ends at its first invalid entry, and a repeat hides everything."""
+    """The cards that a setting lists. The list ends at its first invalid entry, and a repeat hides everything."""
     listed: list[Card] = []
-    for entry in map(str.strip, setting.split(",")):
-        if entry.startswith("MIG-"):
-            parts = [part for card in cards for part in card.instances or ()]
-            matches = [part for part in parts if part.uuid.startswith(entry) or part.mig_path == entry]
-        elif entry.startswith("GPU-"):
-            matches = [card for card in cards if card.uuid.startswith(entry)]
-        else:
-            number = re.match(r"\+?[0-9]{1,9}", entry)  # CUDA reads 1gpu2 as 1
-            matches = cards[int(number[0]) :][:1] if number else []
+    for entry in setting.split(","):
+        matches = _matching(cards, entry.strip())
         if len(matches) != 1:
             break
         if matches[0] in listed:
             return []
         listed += matches
     return listed
+
+
+def _matching(cards: list[Card], entry: str) -> list[Card]:
+    """The cards or MIG instances that an index, or the start of a UUID, could mean."""
+    if entry.startswith("MIG-"):
+        instances = [instance for card in cards for instance in card.instances or ()]
+        return [each for each in instances if each.uuid.startswith(entry) or each.mig_path == entry]
+    if entry.startswith("GPU-"):
+        return [card for card in cards if card.uuid.startswith(entry)]
+    number = re.match(r"\+?[0-9]{1,9}", entry)  # CUDA reads 1gpu2 as 1
+    if number and int(number[0]) < len(cards):
+        return [cards[int(number[0])]]
+    return []

@@ -24,5 +24,6 @@ class Device:
 
 
 def summarize(devices: Iterable[Device]) -> str:
+    """The kinds of some devices with their counts, as in "4 x TPU v4"."""
     counts = Counter(device.kind for device in devices)
     return ", ".join(kind if count == 1 else f"{count} x {kind}" for kind, count in counts.items())

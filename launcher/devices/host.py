@@ -57,11 +57,15 @@ class Host:
 
     @cached_property
     def devices(self) -> tuple[Device, ...]:
-        """What JAX should show by default."""
-        return next(filter(None, map(self.devices_of, self.accelerators)), None) or cpu_devices()
+        """The devices that JAX should show by default."""
+        for backend in self.accelerators:
+            if devices := self.devices_of(backend):
+                return devices
+        return cpu_devices()
 
     def jax_extra(self) -> str:
         """The extra of jax that suits the hardware, if any. Never ROCm's, which most AMD graphics cannot use."""
         if self.tpus.chips:
             return "tpu"
-        return next((wheel.name for wheel in self.nvidia.suitable_wheels), "")
+        wheels = self.nvidia.suitable_wheels
+        return wheels[0].name if wheels else ""

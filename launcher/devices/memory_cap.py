@@ -6,9 +6,11 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from launcher.errors import DeviceError, LaunchError, is_out_of_memory
+from launcher.errors import DeviceError, LaunchError, Option, is_out_of_memory
 
 _JAX_ADDRESS_SPACE = 700_000_000  # the least that its libraries and threads map and leave untouched, as measured
+# Under a cap, libraries fail in many words: a shared object does not load, or a thread does not start.
+_SYMPTOMS = ("failed to map", "load shared object", "start new thread", "RESOURCE_EXHAUSTED", "bad_alloc")
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,8 @@ class MemoryCap:
         held = psutil.Process().memory_info()
         if self.flag == "-d":
             return self.size - int(getattr(held, "data", 0))  # only Linux counts it
-        return self.size - held.vms - (0 if "jax" in sys.modules else _JAX_ADDRESS_SPACE)
+        still_to_map = 0 if "jax" in sys.modules else _JAX_ADDRESS_SPACE
+        return self.size - held.vms - still_to_map
 
 
 def memory_caps() -> list[MemoryCap]:
@@ -35,15 +38,16 @@ def memory_caps() -> list[MemoryCap]:
 
 @contextlib.contextmanager
 def shortage_explained() -> Iterator[None]:
-    """Under a cap, libraries fail in many words: a shared object does not load, or a thread does not start."""
+    """Turns running out of memory into a DeviceError that says what to do."""
     try:
         yield
     except LaunchError:
         raise
     except Exception as error:
         caps = memory_caps()
-        words = ("failed to map", "load shared object", "start new thread", "RESOURCE_EXHAUSTED", "bad_alloc")
-        if not is_out_of_memory(error) and not (caps and any(word in str(error) for word in words)):
+        hit_a_cap = bool(caps) and any(symptom in str(error) for symptom in _SYMPTOMS)
+        if not (is_out_of_memory(error) or hit_a_cap):
             raise
         cure = f"{caps[0]}" if caps else "Free some"
-        raise DeviceError(f"this process ran out of memory. {cure}, or use a smaller model or --precision.") from error
+        message = f"this process ran out of memory. {cure}, or use a smaller model or "
+        raise DeviceError(message, Option("precision"), ".") from error

@@ -42,7 +42,7 @@ class Nvidia:
 
     @property
     def devices(self) -> tuple[Device, ...]:
-        """Without cards that no JAX supports, such as an old one kept for the display."""
+        """The visible cards, less those that no JAX supports, such as an old one kept for the display."""
         return tuple(
             Device("cuda", card.name, card.memory_bytes, card.free_bytes, index)
             for index, card in enumerate(self.visible)
@@ -51,7 +51,7 @@ class Nvidia:
 
     @property
     def suitable_wheels(self) -> list[CudaWheel]:
-        """Newest first."""
+        """The CUDA wheels that suit the driver and every usable card, newest first."""
         capability = min((self.visible[device.index].capability for device in self.devices), default=(0, 0))
         major = int(self.driver.partition(".")[0] or 0)
         return [wheel for wheel in WHEELS if capability >= wheel.least_capability and major >= wheel.least_driver]
@@ -69,15 +69,12 @@ def find_nvidia() -> Nvidia:
     except nvml.NVMLError as error:
         # WSL2 has its node whoever made the card, so only NVIDIA's own nodes prove that there is one.
         is_nvidia = any(system_path(node).exists() for node in _NODES[:-1])
-        return (
-            replace(found, error=str(error))
-            if is_nvidia or not isinstance(error, nvml.NVMLError_LibraryNotFound)
-            else found
-        )
+        if isinstance(error, nvml.NVMLError_LibraryNotFound) and not is_nvidia:
+            return found
+        return replace(found, error=str(error))
     try:
-        handles = (
-            _optional(nvml, nvml.nvmlDeviceGetHandleByIndex, index) for index in range(nvml.nvmlDeviceGetCount())
-        )
+        count = nvml.nvmlDeviceGetCount()
+        handles = [_optional(nvml, nvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
         cards = tuple(_read_card(nvml, handle) for handle in handles if handle is not None)
         return replace(found, driver=nvml.nvmlSystemGetDriverVersion(), cards=cards)
     except nvml.NVMLError as error:
@@ -87,7 +84,7 @@ def find_nvidia() -> Nvidia:
 
 
 def _optional(nvml: Any, query: Callable[..., Any], *arguments: Any) -> Any:
-    """None for what this card or driver lacks, or this container may not see."""
+    """A query's answer, or None for what this card or driver lacks, or this container may not see."""
     try:
         return query(*arguments)
     except (
@@ -102,11 +99,12 @@ def _optional(nvml: Any, query: Callable[..., Any], *arguments: Any) -> Any:
 def _read_card(nvml: Any, handle: Any) -> Card:
     mode = _optional(nvml, nvml.nvmlDeviceGetComputeMode, handle)
     cores = _optional(nvml, nvml.nvmlDeviceGetNumGpuCores, handle) or 0
+    clock = _optional(nvml, nvml.nvmlDeviceGetMaxClockInfo, handle, nvml.NVML_CLOCK_SM) or 0
     major, minor = nvml.nvmlDeviceGetCudaComputeCapability(handle)
     card = Card(
         **_read_identity_and_use(nvml, handle),
         capability=(major, minor),
-        speed=cores * (_optional(nvml, nvml.nvmlDeviceGetMaxClockInfo, handle, nvml.NVML_CLOCK_SM) or 0),
+        speed=cores * clock,
         exclusive=mode == nvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
         prohibited=mode == nvml.NVML_COMPUTEMODE_PROHIBITED,
     )
@@ -115,7 +113,8 @@ def _read_card(nvml: Any, handle: Any) -> Card:
         return card
     instances = []
     for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
-        if (part := _optional(nvml, nvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, index)) is not None:
+        part = _optional(nvml, nvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, index)
+        if part is not None:
             path = f"{nvml.nvmlDeviceGetGpuInstanceId(part)}/{nvml.nvmlDeviceGetComputeInstanceId(part)}"
             instances.append(replace(card, **_read_identity_and_use(nvml, part), mig_path=f"MIG-{card.uuid}/{path}"))
     return replace(card, instances=tuple(instances))
@@ -124,7 +123,8 @@ def _read_card(nvml: Any, handle: Any) -> Card:
 def _read_identity_and_use(nvml: Any, handle: Any) -> dict[str, Any]:
     try:
         memory = nvml.nvmlDeviceGetMemoryInfo(handle)
-        total, free = memory.total, memory.free
+        total = memory.total
+        free = memory.free
     except nvml.NVMLError_NoPermission:  # the parent of MIG instances, in a container
         total = free = 0
     except nvml.NVMLError_NotSupported:  # a card that shares the machine's memory

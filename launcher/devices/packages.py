@@ -7,6 +7,7 @@ from packaging.specifiers import SpecifierSet
 
 
 def installed(package: str) -> str | None:
+    """A package's version, or None if it is not installed."""
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
@@ -14,15 +15,17 @@ def installed(package: str) -> str | None:
 
 
 def _among(*packages: str) -> dict[str, str]:
-    return {package: version for package in packages if (version := installed(package))}
+    """The versions of those of the packages that are installed."""
+    versions = {package: installed(package) for package in packages}
+    return {package: version for package, version in versions.items() if version}
 
 
 def cuda_plugins() -> dict[str, str]:
-    return _among(*(f"jax-cuda{major}-{part}" for major in (12, 13) for part in ("plugin", "pjrt")))
+    return _among("jax-cuda12-plugin", "jax-cuda12-pjrt", "jax-cuda13-plugin", "jax-cuda13-pjrt")
 
 
 def rocm_plugins() -> dict[str, str]:
-    return _among(*(f"jax-rocm{major}-plugin" for major in (60, 7, 10)))
+    return _among("jax-rocm60-plugin", "jax-rocm7-plugin", "jax-rocm10-plugin")
 
 
 def requirement_of(owner: str, package: str) -> SpecifierSet:

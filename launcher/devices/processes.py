@@ -15,7 +15,7 @@ _LONGEST_COMMAND = 200
 
 @dataclass(frozen=True)
 class Process:
-    """Only the pid is sure: /proc may hide the rest."""
+    """What we know of a process. Only the pid is sure: /proc may hide the rest."""
 
     pid: int
     uid: int | None = None
@@ -32,13 +32,20 @@ class Process:
             "orphaned" if self.orphaned else "",
         ]
         known = ", ".join(filter(None, facts))
-        return f"pid {self.pid}" + (f" ({known})" if known else "") + (f": {self.command}" if self.command else "")
+        text = f"pid {self.pid}"
+        if known:
+            text += f" ({known})"
+        if self.command:
+            text += f": {self.command}"
+        return text
 
     @property
     def end_command(self) -> str:
-        """For the user to run. A stopped process handles the signal only once it is continued."""
+        """The command with which the user can end the process."""
         kill = "kill" if os.geteuid() in (0, self.uid) else "sudo kill"
-        return f"{kill} {self.pid}" + (f" && {kill} -CONT {self.pid}" if self.stopped else "")
+        if self.stopped:  # it handles the signal only once it is continued
+            return f"{kill} {self.pid} && {kill} -CONT {self.pid}"
+        return f"{kill} {self.pid}"
 
 
 def user_name(uid: int) -> str:
@@ -53,18 +60,35 @@ def describe_process(pid: int) -> Process:
     proc = system_path("/proc") if system_path(f"/proc/{pid}").exists() else Path("/proc")
     folder = proc / str(pid)
     status = dict(re.findall(r"^(\w+):\s*(\S+)", read(folder / "status"), re.MULTILINE))
-    words = read(folder / "cmdline").strip("\0")
-    command = " ".join((shlex.join(words.split("\0")) if "\0" in words else words).split()) or status.get("Name", "")
-    # The name in parentheses may hold anything. Field 22, the start time, is the 20th after it.
-    started, uptime = read(folder / "stat").rpartition(")")[2].split()[19:20], read(proc / "uptime").split()[:1]
     return Process(
         pid,
         uid=int(status["Uid"]) if "Uid" in status else None,
-        command=command if len(command) <= _LONGEST_COMMAND else command[: _LONGEST_COMMAND - 3] + "...",
-        age_seconds=float(uptime[0]) - int(started[0]) / os.sysconf("SC_CLK_TCK") if started and uptime else None,
+        command=_command_line(folder) or status.get("Name", ""),
+        age_seconds=_age_seconds(folder),
         stopped=status.get("State", "").lower() == "t",
         orphaned=status.get("PPid") == "1",
     )
+
+
+def _command_line(folder: Path) -> str:
+    """The command of the process with this folder in /proc, on one short line."""
+    command = read(folder / "cmdline").strip("\0")
+    if "\0" in command:
+        command = shlex.join(command.split("\0"))
+    command = " ".join(command.split())
+    if len(command) > _LONGEST_COMMAND:
+        return command[: _LONGEST_COMMAND - 3] + "..."
+    return command
+
+
+def _age_seconds(folder: Path) -> float | None:
+    # The name in parentheses may hold anything. Field 22, the start time, is the 20th after it.
+    fields = read(folder / "stat").rpartition(")")[2].split()
+    uptime = read(folder.parent / "uptime").split()
+    if len(fields) < 20 or not uptime:
+        return None
+    started = int(fields[19]) / os.sysconf("SC_CLK_TCK")
+    return float(uptime[0]) - started
 
 
 @dataclass(frozen=True)
@@ -81,7 +105,8 @@ def find_openers(nodes: Iterable[str]) -> Openers:
         pids = [name for name in os.listdir(proc) if name.isdigit()]
     except OSError:
         return Openers((), all_seen=False)
-    found, all_seen = [], b"1" in pids  # a /proc mounted with hidepid omits other users' processes
+    found = []
+    all_seen = b"1" in pids  # a /proc mounted with hidepid omits other users' processes
     for pid in pids:
         try:
             if _has_open(b"%s/%s/fd" % (proc, pid), targets) and int(pid) != os.getpid():

@@ -18,7 +18,7 @@ def system_path(path: str) -> Path:
 
 
 def read(path: Path) -> str:
-    """Empty if the file is absent or closed to us, as kernel files often are."""
+    """A file's text. It is empty if the file is absent or closed to us, as kernel files often are."""
     try:
         return path.read_text(errors="replace").strip()
     except OSError:
@@ -26,6 +26,6 @@ def read(path: Path) -> str:
 
 
 def pci_devices(vendor: str) -> list[Path]:
-    """In bus order. Only function 0 counts, since one chip can have several."""
+    """A vendor's devices, in bus order. Only function 0 counts, since one chip can have several."""
     entries = sorted(system_path("/sys/bus/pci/devices").glob("*.0"))
     return [entry for entry in entries if read(entry / "vendor") == vendor]

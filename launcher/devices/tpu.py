@@ -50,28 +50,37 @@ class Tpus:
 
     @property
     def devices(self) -> tuple[Device, ...]:
-        each = [chip.generation for chip in self.visible for _ in range(chip.generation.devices_per_chip)]
-        return tuple(
-            Device("tpu", one.kind, one.memory_bytes, one.memory_bytes, index) for index, one in enumerate(each)
-        )
+        devices: list[Device] = []
+        for chip in self.visible:
+            memory = chip.generation.memory_bytes
+            for _ in range(chip.generation.devices_per_chip):
+                devices.append(Device("tpu", chip.generation.kind, memory, memory, index=len(devices)))
+        return tuple(devices)
 
 
 def find_tpus() -> Tpus:
     chips: list[TpuChip] = []
     for entry in pci_devices(_GOOGLE):
         part = read(entry / "device")
-        if generation := GENERATIONS.get(f"{part} {read(entry / 'subsystem_device')}") or GENERATIONS.get(part):
-            chips.append(TpuChip(generation, _vfio_node(entry) if generation.uses_vfio else f"/dev/accel{len(chips)}"))
+        subsystem = read(entry / "subsystem_device")
+        generation = GENERATIONS.get(f"{part} {subsystem}") or GENERATIONS.get(part)
+        if generation is None:
+            continue
+        node = _vfio_node(entry) if generation.uses_vfio else f"/dev/accel{len(chips)}"
+        chips.append(TpuChip(generation, node))
     return _apply_settings(tuple(chips))
 
 
 def chip_bounds_setting() -> str | None:
+    """The name of the variable that bounds this process's chips, or None if none is set."""
     return _first_set("TPU_CHIPS_PER_PROCESS_BOUNDS", "TPU_CHIPS_PER_HOST_BOUNDS")
 
 
 def bounds_size(text: str) -> int | None:
-    """The chips or hosts in bounds such as 2,2,1."""
-    return math.prod(map(int, text.split(","))) if re.fullmatch(r"[0-9]{1,4}(,[0-9]{1,4}){2,3}", text) else None
+    """The number of chips or hosts in bounds such as 2,2,1, or None for other text."""
+    if not re.fullmatch(r"[0-9]{1,4}(,[0-9]{1,4}){2,3}", text):
+        return None
+    return math.prod(int(side) for side in text.split(","))
 
 
 def _first_set(*names: str) -> str | None:
@@ -88,9 +97,11 @@ def _apply_settings(chips: tuple[TpuChip, ...]) -> Tpus:
         named = os.environ[listing].replace(" ", "").split(",")
         by_name = {str(index): chip for index, chip in enumerate(chips)}
         if len(set(named) & by_name.keys()) < len(named):
-            return Tpus(chips, (), listing)
+            return Tpus(chips, (), bad_setting=listing)
         return Tpus(chips, tuple(by_name[name] for name in named))
     if bounds := chip_bounds_setting():
         count = bounds_size(os.environ[bounds].replace(" ", ""))
-        return Tpus(chips, chips[:count]) if count and count <= len(chips) else Tpus(chips, (), bounds)
+        if not count or count > len(chips):
+            return Tpus(chips, (), bad_setting=bounds)
+        return Tpus(chips, chips[:count])
     return Tpus(chips, chips)

@@ -41,7 +41,7 @@ def runtime_takes_lock() -> bool:
 
 
 def inspect_lock() -> TpuLock:
-    """Never takes the lock, and never drops it."""
+    """The lock's state. Looking never takes the lock, and never drops it."""
     path = lock_path()
     try:
         status = path.lstat()
@@ -64,7 +64,10 @@ def inspect_lock() -> TpuLock:
 
 
 def remove_leftover() -> bool:
-    """Deletes the file only while holding its lock: deleting a held one would let a second process at the chips."""
+    """Deletes a lock file that nothing holds, and returns whether it did.
+
+    It holds the lock meanwhile: deleting a held file would let a second process at the chips.
+    """
     if inspect_lock().state not in ("stale", "unwritable"):
         return False
     path = lock_path()
@@ -91,7 +94,7 @@ def _is_open_here(status: os.stat_result) -> bool:
 
 
 def _ask_kernel(path: Path) -> tuple[bool, int | None]:
-    """Whether we could ask, and the holder. This sees holders in other containers, which /proc/locks omits."""
+    """Whether the kernel could be asked, and the holder's pid. Unlike /proc/locks, it sees other containers."""
     if sys.platform != "linux":
         return False, None
     try:
@@ -104,17 +107,18 @@ def _ask_kernel(path: Path) -> tuple[bool, int | None]:
 
 
 def _listed_holder(status: os.stat_result) -> int | None:
-    """From /proc/locks, which needs no access to the file. Its lines for waiters have `->` as their second word."""
+    """The holder's pid in /proc/locks, which needs no access to the file, or None."""
     inode = f"{os.major(status.st_dev):02x}:{os.minor(status.st_dev):02x}:{status.st_ino}"
     for line in read(system_path("/proc/locks")).splitlines():
-        match line.split():
+        match line.split():  # a waiter's line has `->` as its second word
             case [_, "POSIX" | "OFDLCK", _, _, pid, locked, *_] if locked == inode:
                 return int(pid)
     return None
 
 
 def _runtime_can_open(path: Path, status: os.stat_result) -> bool:
-    """It opens to create, which fs.protected_regular refuses even to root for another user's file in /tmp."""
+    """Whether libtpu could open the lock file."""
+    # It opens to create, which fs.protected_regular refuses even to root for another user's file in /tmp.
     folder = path.parent.stat()
     protected = (
         read(system_path("/proc/sys/fs/protected_regular")) not in ("", "0")

@@ -15,17 +15,20 @@ _SECONDS_BETWEEN_SYNCS = 0.25
 
 
 def check_destination(path: Path, overwrite: bool, inputs: Iterable[object]) -> None:
+    """Refuses an output that cannot be written, or that would replace an input, or anything else unasked."""
     if not path.name or path.name == ".." or not os.access(path.parent, os.W_OK):
         raise InputError(f"cannot write --output {path}. Name something new, in a folder that exists and is yours.")
     for source in inputs:
-        if isinstance(source, Path) and path.resolve() in (
-            source.resolve(),
-            *source.resolve().parents,
-            *source.absolute().parents,
-        ):
+        if isinstance(source, Path) and _holds(path, source):
             raise InputError(f"--output {path} would replace the input {source}. Name another.")
     if os.path.lexists(path) and not overwrite:
         raise InputError(f"{path} exists. Add --overwrite to replace it, or name another.")
+
+
+def _holds(path: Path, source: Path) -> bool:
+    """Whether a path is the source or a folder above it, as the source is named or where its links lead."""
+    target = path.resolve()
+    return source.resolve().is_relative_to(target) or target in source.absolute().parents
 
 
 def start_of(path: Path, most_bytes: int) -> bytes:
@@ -43,18 +46,20 @@ def atomic_write(path: Path, overwrite: bool, guard: Callable[[Path], None] = la
     `guard` raises if what is there by then must not be replaced.
     """
     staging = Path(tempfile.mkdtemp(prefix=f".{path.name}.unfinished-", dir=path.parent))
+    temporary = staging / "new"
+    replaced = staging / "replaced"
     try:
         with _syncing(staging):
-            yield (temporary := staging / "draft")
+            yield temporary
         check_destination(path, overwrite, ())
         guard(path)
         if os.path.lexists(path) and (temporary.is_dir() or path.is_dir()):  # with a folder, that takes two moves
-            path.rename(staging / "replaced")
+            path.rename(replaced)
         try:
             temporary.replace(path)
         except BaseException:
-            if os.path.lexists(staging / "replaced"):
-                (staging / "replaced").rename(path)
+            if os.path.lexists(replaced):
+                replaced.rename(path)
             raise
     finally:
         shutil.rmtree(staging, ignore_errors=True)
@@ -62,7 +67,7 @@ def atomic_write(path: Path, overwrite: bool, guard: Callable[[Path], None] = la
 
 @contextlib.contextmanager
 def _syncing(folder: Path) -> Iterator[None]:
-    """Syncs its files while they are written, which keeps the disk busy, and once more at the end."""
+    """Syncs a folder's files while they are written, which keeps the disk busy, and once more at the end."""
     ended = threading.Event()
 
     def sync() -> None:

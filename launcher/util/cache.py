@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import os
+import stat
 import tempfile
 from pathlib import Path
 
@@ -14,7 +15,8 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 def cache_root() -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.path.expanduser(os.environ.get("LAUNCH_CACHE_DIR") or f"{home}/launch"))
+    root = os.environ.get("LAUNCH_CACHE_DIR") or f"{home}/launch"
+    return Path(os.path.expanduser(root))
 
 
 def cache_folder(name: str) -> Path | None:
@@ -26,7 +28,9 @@ def cache_folder(name: str) -> Path | None:
         status = folder.stat()
     except OSError:
         return None
-    return folder if status.st_uid == os.getuid() and not status.st_mode & 0o022 else None
+    is_ours = status.st_uid == os.getuid()
+    others_can_write = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return folder if is_ours and not others_can_write else None
 
 
 def fingerprint(*parts: object) -> str:
@@ -35,25 +39,30 @@ def fingerprint(*parts: object) -> str:
 
 @functools.cache
 def source_digest(package: Path) -> str:
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")))).hexdigest()
+    """A hash of all the Python source in a package."""
+    digest = hashlib.sha256()
+    for path in sorted(package.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
 
 
 def read_cached(folder: Path | None, key: str) -> bytes | None:
-    """None if the entry is missing or damaged."""
+    """The cached entry, or None if it is missing or damaged."""
     if folder is None:
         return None
+    path = folder / (key + _SUFFIX)
     try:
-        stored = (folder / (key + _SUFFIX)).read_bytes()
+        stored = path.read_bytes()
     except OSError:
         return None
     with contextlib.suppress(OSError):
-        os.utime(folder / (key + _SUFFIX))  # marks it as in use
+        os.utime(path)  # marks it as in use
     content = stored[_DIGEST_BYTES:]
     return content if hashlib.sha256(content).digest() == stored[:_DIGEST_BYTES] else None
 
 
 def write_cached(folder: Path | None, key: str, content: bytes) -> None:
-    """Two runs may write at once. A full or read-only disk only makes the next run slower."""
+    """Stores an entry. Two runs may write at once, and a full or read-only disk only makes the next run slower."""
     if folder is None:
         return
     with contextlib.suppress(OSError):

@@ -2,14 +2,18 @@
 
 import numpy as np
 
-_ROWS, _COLUMNS = 512, 256  # of a block that stays in cache
+# A block of this size stays in cache.
+_ROWS = 512
+_COLUMNS = 256
 _PADDING = 32  # rows that lie a power of two apart would share the same few cache lines
 
 
 def copy_values(source: np.ndarray, target: np.ndarray) -> None:
-    """Into an array of the same shape and type, whose rows are contiguous."""
+    """Copies an array into another of the same shape and type, whose rows are contiguous."""
     assert source.dtype == target.dtype
-    source, target = (array.view(f"u{source.itemsize}") for array in (source, target))
+    unsigned = f"u{source.itemsize}"
+    source = source.view(unsigned)
+    target = target.view(unsigned)
     if source.ndim != 2 or source.strides[0] >= source.strides[1]:
         target[...] = source
         return
@@ -17,6 +21,7 @@ def copy_values(source: np.ndarray, target: np.ndarray) -> None:
     for row in range(0, source.shape[0], _ROWS):
         for column in range(0, source.shape[1], _COLUMNS):
             box = slice(row, row + _ROWS), slice(column, column + _COLUMNS)
-            block = scratch[: source[box].shape[0], : source[box].shape[1]]
+            height, width = source[box].shape
+            block = scratch[:height, :width]
             block[...] = source[box]
             target[box] = block

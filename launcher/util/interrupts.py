@@ -51,7 +51,7 @@ class _Handler:
 
 @contextlib.contextmanager
 def orderly_interrupts() -> Iterator[None]:
-    """A program that has a handler of its own, or ignores the signal, keeps that."""
+    """Postpones Ctrl-C until it can be handled. A program that handles or ignores the signal itself keeps that."""
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield

@@ -2,7 +2,11 @@
 
 
 def format_bytes(count: float) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.{0 if count >= 1e7 else 1}f} MB"
+    if count >= 1e9:
+        return f"{count / 1e9:.1f} GB"
+    if count >= 1e7:
+        return f"{count / 1e6:.0f} MB"
+    return f"{count / 1e6:.1f} MB"
 
 
 def round_up(value: int, multiple: int) -> int:

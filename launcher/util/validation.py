@@ -20,7 +20,10 @@ def require_number(option: str, value: Any, kind: type, least: float, most: floa
 
 
 def seconds_setting(name: str, default: float) -> float:
+    """The positive number of seconds in an environment variable, or the default if it is unset."""
     asked = os.environ.get(name)
-    if asked and not (re.fullmatch(r"[0-9]{1,5}(\.[0-9]+)?", asked) and float(asked)):
+    if not asked:
+        return float(default)
+    if not re.fullmatch(r"[0-9]{1,5}(\.[0-9]+)?", asked) or float(asked) == 0:
         raise InputError(f"{name} is {brief(asked)}. Set it to a positive number of seconds, or unset it.")
-    return float(asked or default)
+    return float(asked)

@@ -1,47 +1,20 @@
-"""Discovery, and which devices a run gets, on mock hosts."""
+"""Discovery of devices, on mock hosts."""
 
 import os
-from importlib.metadata import version
+from functools import partial
 
 import pynvml
 import pytest
 
-import launcher
 from launcher.devices.cpu import instruction_set, memory_limits, usable_cores
 from launcher.devices.host import Host
-from launcher.devices.request import DeviceRequest
-from launcher.doctor.examine import examine
-from launcher.doctor.gate import admit
-from launcher.errors import BusyError, DeviceError
-from launcher.options import ModelOptions, RunOptions
-from launcher.preflight.admission import plan_run
-from launcher.preflight.stages import Preflight
-from launcher.runtime.devices import runtime_settings
-from tests.hosts import GIB, FakeCard, fake_nvml, holding
-
-
-def admitted(devices="auto"):
-    return admit(Host(), DeviceRequest.parse(devices))
-
-
-def checked(name):
-    return dict(examine(Host(), None, [name]))[name]
+from launcher.errors import DeviceError
+from tests.hosts import GIB, FakeCard, add_gpus, admitted, checked, fake_nvml
 
 
 @pytest.fixture
 def gpus(host, monkeypatch):
-    """Gives the host these cards, and a plugin for them."""
-
-    def add(*cards, plugin="cuda13", plugin_version=None, **options):
-        host.add_nvidia()
-        fake_nvml(monkeypatch, cards, **options)
-        plugins = {f"jax_{plugin}_plugin": plugin_version or version("jaxlib")} if plugin else {}
-        monkeypatch.setattr(
-            "launcher.doctor.checks.gpu_plugin.cuda_plugins",
-            lambda: {k.replace("_", "-"): v for k, v in plugins.items()},
-        )
-
-    return add
+    return partial(add_gpus, host, monkeypatch)
 
 
 @pytest.mark.parametrize(
@@ -83,35 +56,6 @@ def test_tpu_visibility(host, monkeypatch, name, value, count):
 
 
 @pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"TPU_LIBRARY_PATH": "/absent/libtpu.so"}, "does not exist"),
-        ({"TPU_LOAD_LIBRARY": "0"}, "forbids loading"),
-        ({"JAX_PLATFORMS": "cpu"}, "JAX_PLATFORMS=cpu keeps JAX off"),
-        ({"JAX_PLATFORM_NAME": "cpu"}, "unset JAX_PLATFORM_NAME"),
-        ({}, "never started"),
-    ],
-)
-def test_a_tpu_that_cannot_start_stops_the_run(host, monkeypatch, tiny, settings, message):
-    host.add_tpus()
-    for name, value in {"TPU_LIBRARY_PATH": str(host.write("/libtpu.so")), **settings}.items():
-        monkeypatch.setenv(name, value)
-    with pytest.raises(DeviceError, match=f"(?s){message}.*devices='cpu'"):
-        launcher.load(tiny)
-    assert admitted("cpu").devices[0].platform == "cpu"
-
-
-def test_a_tpu_without_nodes_runtime_or_a_recent_jax(host, monkeypatch):
-    host.add_tpus("8t", nodes=False)
-    host.write("/sys/kernel/mm/transparent_hugepage/enabled", "always [madvise] never")
-    assert "without /dev/vfio/10, /dev/vfio/11" in checked("tpu").summary
-    assert checked("tpu-huge-pages").status == "warn"
-    for jax, message in (("0.10.2", "older than the TPU8t"), ("0.12.2", "libtpu is not installed")):
-        monkeypatch.setattr("launcher.doctor.checks.tpu_runtime.installed", {"jax": jax}.get)
-        assert message in checked("tpu-runtime").summary
-
-
-@pytest.mark.parametrize(
     ("setting", "expected"),
     [
         (None, "aa1 ab2 c3"),
@@ -145,98 +89,12 @@ def test_mig_gives_one_instance(gpus, monkeypatch, setting, gib):
     assert [device.memory_bytes for device in admitted().devices] == [gib * GIB]
 
 
-@pytest.mark.parametrize(
-    ("options", "settings", "message"),
-    [
-        ({"plugin": None}, {}, r"plugin is not installed.*jax\[cuda13\]"),
-        ({"plugin": None, "driver": "535.1"}, {}, r"jax\[cuda12\]"),
-        ({"plugin_version": "0.4.1"}, {}, "not compatible with the installed jaxlib"),
-        ({"driver": "535.1"}, {}, "does not suit this card or driver"),
-        ({"driver": "470.2"}, {}, "too old"),
-        ({"init_error": pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH}, {}, "driver does not work.*mismatch"),
-        ({}, {"CUDA_VISIBLE_DEVICES": "3"}, "hides every"),
-        ({}, {"JAX_PLATFORMS": "cpu,cuda"}, "keeps JAX off"),
-        ({}, {"XLA_CLIENT_MEM_FRACTION": ".5", "XLA_PYTHON_CLIENT_MEM_FRACTION": ".5"}, "JAX refuses"),
-    ],
-)
-def test_a_broken_gpu_stops_the_run(gpus, monkeypatch, options, settings, message):
-    gpus(FakeCard("GPU-a"), **options)
-    for name, value in settings.items():
-        monkeypatch.setenv(name, value)
-    with pytest.raises(DeviceError, match=f"(?s){message}.*devices='cpu'"):
-        admitted()
-    assert admitted("cpu").notices == ()
-
-
-def test_a_container_without_the_nvidia_nodes(host, monkeypatch):
-    host.add_nvidia(nodes=False)
-    with pytest.raises(DeviceError, match="--gpus all"):
-        admitted()
-    monkeypatch.setenv("JAX_PLATFORMS", "cuda,cpu")
-    assert checked("jax-platforms").status == "warn"
-
-
 def test_wsl2_without_an_nvidia_card_is_a_cpu_machine(host, monkeypatch):
     host.write("/dev/dxg")
     fake_nvml(monkeypatch, [], init_error=pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
-    assert admitted().notices == ()
-
-
-@pytest.mark.parametrize(
-    ("capability", "visible", "cause"), [((3, 7), "0", "capability is 3.7"), ((9, 0), "", "hides")]
-)
-def test_a_gpu_that_jax_can_never_use_gives_a_notice_and_the_cpu(gpus, monkeypatch, capability, visible, cause):
-    gpus(FakeCard("GPU-a", capability=capability))
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     admission = admitted()
-    (notice,) = admission.notices
-    assert (admission.devices[0].platform, cause in notice, "\n" in notice) == ("cpu", True, False)
-    with pytest.raises(DeviceError, match=cause):
-        admitted("gpu")
-
-
-def test_a_device_asked_for_and_absent(gpus):
-    gpus(FakeCard("GPU-a"))
-    with pytest.raises(DeviceError, match="has no TPU"):
-        admitted("tpu")
-    with pytest.raises(DeviceError, match="no usable gpu:1"):
-        admitted("gpu:0,1")
-
-
-def test_the_platform_is_confirmed_once_jax_has_started(gpus, tiny):
-    gpus(FakeCard("GPU-a"))
-    with pytest.raises(DeviceError, match="JAX cannot start on cuda"):
-        launcher.load(tiny)
-
-
-def test_an_exclusive_card_in_use_is_passed_over_or_waited_for(gpus):
-    gpus(FakeCard("GPU-a", users={1: GIB}, mode=pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS), FakeCard("GPU-b"))
-    assert [device.index for device in admitted().devices] == [1]
-    with pytest.raises(BusyError, match="one process at a time"):
-        admitted("gpu:0")
-
-
-def test_a_shared_gpu_gives_us_what_the_plan_needs(host, gpus, tiny):
-    with holding(host.write("/file"), "open") as other:
-        card = FakeCard("GPU-a", users={other.pid: 80 * GIB - 1000})
-        gpus(card)
-        preflight = Preflight(ModelOptions(os.fspath(tiny)), RunOptions())
-        with pytest.raises(BusyError, match=f"(?s)held by pid {other.pid}.*devices='cpu'.*\\nwait SECONDS"):
-            plan_run(preflight)
-        card.users[other.pid] = 70 * GIB
-        plan = plan_run(preflight)
-        settings = runtime_settings(plan.devices, plan.largest_need(plan.demand.work))
-    assert settings["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
-    assert 0.5 < 80 * float(settings["XLA_CLIENT_MEM_FRACTION"]) < 1
-
-
-def test_libraries_that_shadow_the_wheels(host, gpus, monkeypatch):
-    gpus(FakeCard("GPU-a"))
-    monkeypatch.syspath_prepend(host.add_packages(nvidia_cublas="13.1"))
-    monkeypatch.setenv("LD_LIBRARY_PATH", str(host.write("/driver/libcuda.so.1").parent))
-    assert checked("gpu-libraries").status == "ok"
-    host.write("/driver/libcusparse.so.11")
-    assert checked("gpu-libraries").fix == "unset LD_LIBRARY_PATH"
+    assert [device.platform for device in admission.devices] == ["cpu"]
+    assert admission.notices == ()
 
 
 def test_amd(host, monkeypatch):
@@ -249,11 +107,6 @@ def test_amd(host, monkeypatch):
     monkeypatch.setenv("ROCR_VISIBLE_DEVICES", "2,GPU-0000000000000002")
     monkeypatch.setenv("HIP_VISIBLE_DEVICES", "1")
     assert [(device.backend, device.memory_bytes) for device in admitted().devices] == [("rocm", 2 * GIB)]
-
-
-def test_a_mac_gets_a_notice(host, monkeypatch):
-    monkeypatch.setattr("sys.platform", "darwin")
-    assert "Mac's GPU" in admitted().notices[0]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from launcher.devices import tpu_lock
-from launcher.devices.processes import describe_process
+from launcher.devices.processes import describe_process, find_openers
 from tests.command import LAUNCH, environment, refusal
 from tests.hosts import HOLD, holding
 
@@ -114,7 +114,10 @@ def test_chips_open_with_the_lock_free_or_skipped(host, tiny, how):
     settings = {"LAUNCH_SYSROOT": host.root, "TPU_LIBRARY_PATH": host.write("/libtpu.so"), "TPU_VISIBLE_CHIPS": "2"}
     with holding(host.root / "dev/accel2", how) as user:
         assert f"chips are open in pid {user.pid}" in refusal("predict", "--config", tiny, "a", status=3, **settings)
-        assert host.doctor("tpu-users", TPU_VISIBLE_CHIPS="1")[1]["tpu-users"]["status"] != "fail"
+        other_chip = host.doctor("tpu-users", TPU_VISIBLE_CHIPS="1")[1]["tpu-users"]
+        sees_every_process = find_openers([]).all_seen  # only root does
+        assert other_chip["status"] == ("ok" if sees_every_process else "warn")
+        assert "does not apply" not in other_chip["summary"]
 
 
 def test_a_held_lock_does_not_block_a_runtime_that_skips_it(host):

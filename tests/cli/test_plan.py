@@ -1,0 +1,64 @@
+"""What `launch plan` prints, and the example of a run on a TPU pod."""
+
+import json
+import subprocess
+
+import pytest
+
+from tests.command import LAUNCH, ROOT, launch
+from tests.originals import GPT_J_6B, NEO_2_7B, write_json
+from tests.plans import plan_command
+
+
+def test_where_nothing_fits_it_says_what_would(tmp_path):
+    config = write_json(tmp_path / "config.json", NEO_2_7B)
+    result = plan_command("--config", config, "--devices", "gpu-6GiB:1", "--format", "json", status=3)
+    assert json.loads(result.stdout)["fits"] is False
+    assert all(words in result.stderr for words in ("GB short", "--precision int8", "more devices: 2 x"))
+    arguments = ("--devices", "gpu-6GiB:1", "--precision", "int8", "--output", tmp_path / "new.json")
+    assert "gpt-neo itself needs" in plan_command("--config", config, *arguments, status=3).stderr
+    assert not (tmp_path / "new.json").exists()
+
+
+def test_the_report_draws_each_device_and_gives_its_reason():
+    report = plan_command("--config", "gpt-j-6b", "--devices", "tpu-v3-8").stdout
+    assert report.count("█") > 8
+    assert all(words in report for words in ("data:1,model:8", "tpu:7", "fastest"))
+
+
+@pytest.mark.parametrize(
+    ("config", "devices", "own_keys"),
+    [
+        (NEO_2_7B, "a100:2", "mesh_shape layout gpu_ids original_bytes_per_device"),
+        (NEO_2_7B, "tpu-v3-8", "mesh_shape layout original_bytes_per_device"),
+        (GPT_J_6B, "tpu-v3-8", "cores_per_replica tpu_size original_bytes_per_device lean_bytes_per_device"),
+    ],
+)
+def test_the_keys_of_the_json(tmp_path, config, devices, own_keys):
+    path = write_json(tmp_path / "config.json", config)
+    facts = json.loads(plan_command("--config", path, "--devices", devices, "--format", "json").stdout)
+    ours = "mesh devices_used device_ids fits bytes_per_device memory speculation_bytes host_bytes_while_loading"
+    assert list(facts) == f"{ours} step_seconds {own_keys} original_fits original_obstacles".split()
+
+
+def test_shell_output_and_its_failure(tmp_path):
+    script = 'eval "$("$@")" && echo "$LAUNCH_MESH|$LAUNCH_DEVICE_IDS|$LAUNCH_LAYOUT|$LAUNCH_GPU_IDS"'
+    start = ["sh", "-c", script, "sh", *LAUNCH, "plan", "--format", "shell", "--config"]
+    config = write_json(tmp_path / "config.json", NEO_2_7B)
+    exported = launch(config, "--devices", "t4:2", "--mesh", "model:2", start=start).stdout
+    assert exported == "data:1,model:2|0,1|batch:x,heads:y,intermediate_expanded:y|device:GPU:0 device:GPU:1\n"
+    assert launch(config, "--devices", "gpu-1GiB", start=start, status=1).stdout == ""
+
+
+def test_the_pod_example_keeps_a_prompt_as_text(tmp_path):
+    (tmp_path / "launch/scripts").mkdir(parents=True)
+    fakes = {
+        "gcloud": 'if [ "$4" = describe ]; then echo "a;b"; else exec bash -c "${11}"; fi',
+        "launch/scripts/launch": 'echo "$3 $5 $7 $8"',
+    }
+    for name, body in fakes.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    command = [ROOT / "scripts/example-tpu-pod.sh", "pod", "zone", "it's $(id)"]
+    output = subprocess.check_output(command, cwd=tmp_path, env={"PATH": f"{tmp_path}:/usr/bin:/bin"}, text=True)
+    assert sorted(output.splitlines()) == [f"a:8476 2 {worker} it's $(id)" for worker in range(2)]

@@ -1,0 +1,20 @@
+"""Hardware that is named, and need not be here."""
+
+import pytest
+
+from launcher.devices.catalogue import named_hardware
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "gib", "hosts"),
+    [
+        ("tpu-v3-8", 8, 16, 1),
+        ("tpu-v4-32", 16, 32, 4),
+        ("tpu-v5e-16", 16, 16, 4),
+        ("H100:4", 4, 79, 1),
+        ("gpu-6GiB:1", 1, 6, 1),
+    ],
+)
+def test_hardware_that_is_not_here(name, count, gib, hosts):
+    devices = named_hardware(name)
+    assert (len(devices), devices[0].memory_bytes >> 30, devices[-1].host + 1) == (count, gib, hosts)
