@@ -29,11 +29,11 @@ class Checksum:
     is_verified: bool = False
 
     def after(self, header: bytes) -> "Checksum":
-        """For the rest of the range, once its first bytes are known. It saves reading them again."""
+        """The checksum of the rest of the range, once its first bytes are known. It saves reading them again."""
         return replace(self, start=self.start + len(header), initial=self.extend(self.initial, header))
 
     def verify(self, file: PinnedFile, start: int, content: np.ndarray) -> None:
-        """`content` lies at `start`. The rest of the range is read here, a block at a time."""
+        """Checks the range, of which `content` is the part at `start`. The rest is read here, a block at a time."""
         crc = self._extended_by_range(self.initial, file, self.start, start)
         crc = self.extend(crc, content)
         crc = self._extended_by_range(crc, file, start + len(content), self.stop)
@@ -48,10 +48,13 @@ class Checksum:
 
 
 class _Extent:
-    """Once it has been read whole, every part comes from that one copy, for as long as any part is in use."""
+    """A range of a file. Once it is read whole, every part comes from that copy, while any part is in use."""
 
     def __init__(self, file: PinnedFile, offset: int, size: int, checksum: Checksum | None) -> None:
-        self._file, self._offset, self._size, self._checksum = file, offset, size, checksum
+        self._file = file
+        self._offset = offset
+        self._size = size
+        self._checksum = checksum
         self._whole: Callable[[], np.ndarray | None] = lambda: None
         self._lock = threading.Lock()  # or each thread that wants a part would read the whole
 
@@ -82,9 +85,10 @@ def stored_tensor(
     strides: Sequence[int] | None = None,
     checksum: Checksum | None = None,
 ) -> Tensor:
-    """Raw values at an offset, by default in row-major order."""
+    """A tensor of raw values at an offset, by default in row-major order."""
     item = np.dtype(dtype).itemsize
-    steps = tuple(strides or (item * math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+    row_major = [item * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    steps = tuple(strides or row_major)
 
     def position(index: Sequence[int]) -> int:
         return sum(place * step for place, step in zip(index, steps, strict=True))
@@ -94,6 +98,7 @@ def stored_tensor(
     def read(box: Box) -> np.ndarray:
         first = position([part.start for part in box])
         last = position([part.stop - 1 for part in box])
-        return np.ndarray([part.stop - part.start for part in box], dtype, extent.read(first, last + item), 0, steps)
+        content = extent.read(first, last + item)
+        return np.ndarray([part.stop - part.start for part in box], dtype, buffer=content, strides=steps)
 
     return sliceable(file.path, shape, dtype, read)

@@ -30,12 +30,16 @@ class Folder(Protocol):
 
 
 def is_hub_id(text: str, base: Path = Path()) -> bool:
-    """`owner/name`, unless it reads as a mistyped path: one that names a file, or starts in a folder here."""
-    return bool(_HUB_ID.fullmatch(text)) and not text.endswith(_FILE_SUFFIXES) and not (base / text).parent.is_dir()
+    """Whether a text is `owner/name`, and not a mistyped path: one that names a file, or starts in a folder here."""
+    if not _HUB_ID.fullmatch(text) or text.endswith(_FILE_SUFFIXES):
+        return False
+    return not (base / text).parent.is_dir()
 
 
 @dataclass(frozen=True)
 class PlainFolder:
+    """A folder on disk, in a bucket or on a web server."""
+
     path: AnyPath
 
     def __str__(self) -> str:
@@ -54,10 +58,11 @@ class PlainFolder:
 
 
 class HubFolder:
-    """Every file comes from one commit. Without a revision, a cached model needs no network."""
+    """A repository on the hub. Every file comes from one commit, and without a revision the cache needs no network."""
 
     def __init__(self, repository: str, revision: str | None) -> None:
-        self._repository, self._revision = repository, revision
+        self._repository = repository
+        self._revision = revision
         self.snapshot: Path | None = None  # in Hugging Face's cache: the folder of the first file's commit
         self._listings: dict[str | None, list[str]] = {}  # by commit
 
@@ -71,7 +76,10 @@ class HubFolder:
     def first_of(self, *names: str) -> str | None:
         if self.snapshot is None:  # a cached commit has its listing cached too
             self._cached("config.json")
-        return next(filter(self._cached, names), None) or next((name for name in names if name in self._listing), None)
+        for name in names:
+            if self._cached(name):
+                return name
+        return next((name for name in names if name in self._listing), None)
 
     def file(self, name: str) -> Path:
         return self._cached(name) or self._download(name)
@@ -110,16 +118,19 @@ class HubFolder:
         return self._listings[self.commit]
 
     def _find_listing(self) -> list[str]:
-        """A commit's never changes. It is kept, so that a later run knows which files are absent without asking."""
+        """The names of the commit's files. They are cached, so that a later run knows which are absent."""
         from huggingface_hub import constants, model_info
 
-        folder, key = cache_folder("listings") if self.snapshot else None, fingerprint(str(self.snapshot))
+        folder = cache_folder("listings") if self.snapshot else None
+        key = fingerprint(str(self.snapshot))
         if stored := read_cached(folder, key):
             return list(json.loads(stored))
         try:
             with self._explained():  # unlike list_repo_files, this does not retry for half a minute when offline
-                revision, seconds = self.commit or self._revision, constants.HF_HUB_DOWNLOAD_TIMEOUT
-                files = model_info(self._repository, revision=revision, timeout=seconds).siblings
+                revision = self.commit or self._revision
+                files = model_info(
+                    self._repository, revision=revision, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
+                ).siblings
         except LaunchError as error:
             if self.snapshot is None and not isinstance(error, InputError):
                 self._from_cache("config.json")

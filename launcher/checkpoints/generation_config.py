@@ -12,5 +12,9 @@ def find_generation_config(source: Source) -> GenerationConfig:
     for folder in folders:
         if folder.first_of(GENERATION_CONFIG):
             return GenerationConfig.read(folder.file(GENERATION_CONFIG))
-    older = (GenerationConfig.within(config) for config in source.configs if config.dialect == "huggingface")
-    return next((each for each in older if each.values), GenerationConfig())
+    for config in source.configs:
+        if config.dialect == "huggingface":
+            older = GenerationConfig.within(config)
+            if older.values:
+                return older
+    return GenerationConfig()

@@ -18,19 +18,24 @@ _TENSORS_AT_ONCE = 2
 
 
 def files_digest(checkpoint: Checkpoint) -> str:
-    """Equal for the very same files, as in one bucket, shared file system or commit on the hub. Copies differ."""
+    """A digest of the very files, as in one bucket, shared file system or commit on the hub. Copies differ."""
     if isinstance(folder := checkpoint.folder, HubFolder):
         return json_digest([folder.commit, checkpoint.name])
     checkpoint.tensors  # noqa: B018 - reading the headers pins the files
     # A local file's version has its inode, whatever path leads to it. A remote one's may be little more than a date.
-    names = (path.name if isinstance(path, Path) else str(path) for path in checkpoint.files)
-    return json_digest(sorted(zip(names, (file.version for file in checkpoint.files.values()), strict=True)))
+    versions = []
+    for path, file in checkpoint.files.items():
+        name = path.name if isinstance(path, Path) else str(path)
+        versions.append((name, file.version))
+    return json_digest(sorted(versions))
 
 
 def values_digest(spec: ModelSpec, tensors: Mapping[str, Tensor]) -> str:
-    """Equal for copies of a checkpoint. It reads every weight. Result files record it, so it must never change."""
+    """A digest of every weight, equal for copies of a checkpoint. Result files record it, so it must never change."""
+    in_order = [tensors[name] for name in spec.tensors()]
     with ThreadPoolExecutor(_TENSORS_AT_ONCE) as pool:
-        return json_digest(list(pool.map(_crc, (tensors[name] for name in spec.tensors()))))
+        crcs = list(pool.map(_crc, in_order))
+    return json_digest(crcs)
 
 
 def _crc(tensor: Tensor) -> int:
@@ -41,5 +46,5 @@ def _crc(tensor: Tensor) -> int:
 
 
 def json_digest(value: object) -> str:
-    """Unlike the cache's `fingerprint`, it goes into users' files, so it must never change."""
+    """A value's digest. Unlike the cache's `fingerprint`, it goes into users' files, so it must never change."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]

@@ -23,7 +23,7 @@ class FileChanged(InputError):
 
 
 class PinnedFile:
-    """Each read is followed by a look at the file's version, and fails if that is no longer the first one.
+    """A file whose every read is followed by a look at its version, and fails if that is no longer the first one.
 
     Bytes are copied, not mapped: a mapping would change after that look, and kills the process if the file shrinks.
     """
@@ -38,7 +38,7 @@ class PinnedFile:
 
     @contextlib.contextmanager
     def open(self) -> Iterator[IO[bytes]]:
-        """For headers. The check after the first `read` covers them too."""
+        """Opens the file for its headers. The check after the first `read` covers them too."""
         with self._change_explained(), self.path.open("rb") as opened:
             yield opened
 
@@ -59,7 +59,7 @@ class PinnedFile:
 
     @contextlib.contextmanager
     def _change_explained(self) -> Iterator[None]:
-        """A file that changes looks cut or damaged, which would be the wrong thing to report."""
+        """Reports a failure as a change, if there was one: a file that changes looks cut or damaged."""
         try:
             yield
         except Exception:
@@ -95,7 +95,7 @@ def _read_local(path: Path, start: int, stop: int) -> np.ndarray:
 
 
 def _buffer(size: int) -> np.ndarray:
-    """A large one goes back to the system with its array, where malloc would keep it for the life of the process."""
+    """Room for bytes. A large buffer goes back to the system with its array, where malloc would keep it."""
     if size < _HUGE_PAGE_BYTES:
         return np.empty(size, np.uint8)
     return np.frombuffer(huge_pages(size), np.uint8)

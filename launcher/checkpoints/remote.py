@@ -1,14 +1,13 @@
 """gs://, s3:// and https:// files, behind the few methods of `Path` that the readers use."""
 
 import hashlib
-import io
 import posixpath
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar, cast
 
 from launcher.errors import InputError, LaunchError, brief
 from launcher.util.commands import pip
@@ -62,9 +61,9 @@ class RemotePath:
 
     @cached_property
     def size(self) -> int | None:
-        """None if there is no such file."""
+        """The file's size in bytes, or None if there is no such file."""
         try:
-            info = self._tried(lambda: self.fs.info(self.url))
+            info = self._with_retries(lambda: self.fs.info(self.url))
         except FileNotFoundError:
             return None
         return None if info["type"] == "directory" else info["size"]
@@ -72,7 +71,7 @@ class RemotePath:
     def version(self) -> tuple[int, str]:
         """The file's size now, and a mark that any other content would change."""
         self.fs.invalidate_cache(self.url)  # or a bucket's earlier listing would answer
-        info = self._tried(lambda: self.fs.info(self.url))
+        info = self._with_retries(lambda: self.fs.info(self.url))
         size = info["size"]
         if info["type"] == "directory" or size is None:
             raise FileNotFoundError(2, "No such file", self.url)
@@ -90,85 +89,66 @@ class RemotePath:
             return self.listed_as_folder
         if self.url.startswith("http"):  # the web has no folders, and listing a file would download it
             return not self.url.endswith(_FILE_ENDINGS)
-        return bool(self._tried(lambda: self.fs.isdir(self.url)))
+        return bool(self._with_retries(lambda: self.fs.isdir(self.url)))
 
     def iterdir(self) -> Iterator["RemotePath"]:
-        """Nothing, where a web server gives no listing."""
+        """The folder's entries, or none where a web server gives no listing."""
         try:
-            entries = self._tried(lambda: self.fs.ls(f"{self.url}/", detail=True))
+            entries = self._with_retries(lambda: self.fs.ls(f"{self.url}/", detail=True))
         except FileNotFoundError:
             return
         for entry in entries:
-            if not entry["name"].rstrip("/").endswith(self.url.partition("://")[2]):
-                child = f"{self.url}/{posixpath.basename(entry['name'].rstrip('/'))}"
+            name = entry["name"].rstrip("/")
+            is_the_folder_itself = name.endswith(self.url.partition("://")[2])
+            if not is_the_folder_itself:
+                child = f"{self.url}/{posixpath.basename(name)}"
                 yield RemotePath(child, self.fs, entry["type"] == "directory")
 
-    def open(self, mode: str = "rb") -> io.BufferedReader:
-        return io.BufferedReader(_RangeReader(self), 1 << 14)
+    def open(self, mode: str = "rb") -> IO[bytes]:
+        """The file, for reading. Each block comes through `read_range`, which retries and checks the range."""
+        from launcher.checkpoints.remote_file import RemoteFile  # it imports fsspec, which is an extra
+
+        if self.size is None:
+            raise FileNotFoundError(2, "No such file", self.url)
+        return cast(IO[bytes], RemoteFile(self.fs, self.url, self.size, self.read_range))
 
     def read_range(self, start: int, stop: int) -> bytes:
         if start >= stop:
             return b""
-        content: bytes = self._tried(lambda: self.fs.cat_file(self.url, start=start, end=stop))
+        content: bytes = self._with_retries(lambda: self.fs.cat_file(self.url, start=start, end=stop))
         if len(content) != stop - start:
             raise InputError(f"the server of {self} does not give parts of files. Download the checkpoint first.")
         return content
 
-    def _tried(self, request: Callable[[], T]) -> T:
-        for pause in (*_PAUSES, None):
+    def _with_retries(self, request: Callable[[], T]) -> T:
+        pauses = list(_PAUSES)
+        while True:
             try:
                 return request()
             except Exception as raised:  # each file system has errors of its own
                 # fsspec reports every failure of a web request as a missing file, with the real one as its cause.
-                error = raised.__cause__ if isinstance(raised, FileNotFoundError) and raised.__cause__ else raised
+                is_missing = isinstance(raised, FileNotFoundError)
+                error = raised.__cause__ if is_missing and raised.__cause__ else raised
                 status = getattr(error, "status", None) or getattr(error, "code", None)
-                is_web = self.url.startswith("http")
-                if isinstance(raised, FileNotFoundError) and (not is_web or error is raised or status in (403, 404)):
+                is_web_failure = self.url.startswith("http") and error is not raised and status not in (403, 404)
+                if is_missing and not is_web_failure:
                     raise
                 if isinstance(error, PermissionError) or status in (401, 403) or "Credentials" in type(error).__name__:
                     raise InputError(
                         f"no access to {self}: {error}. Log in, or for a public bucket set FSSPEC_GS_TOKEN=anon or "
                         "FSSPEC_S3_ANON=true."
                     ) from raised
-                if pause is None:
+                if not pauses:
                     raise LaunchError(
                         f"cannot fetch {self}: {error}. Check the network, or download it first."
                     ) from raised
-                time.sleep(pause)
-        raise AssertionError
-
-
-class _RangeReader(io.RawIOBase):
-    def __init__(self, path: RemotePath) -> None:
-        if path.size is None:
-            raise FileNotFoundError(2, "No such file", path.url)
-        self._path, self._size, self._position = path, path.size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._size)[whence]
-        if position < 0:
-            raise OSError("seek before the start")
-        self._position = position
-        return position
-
-    def readinto(self, buffer: Any) -> int:
-        content = self._path.read_range(self._position, min(self._size, self._position + len(buffer)))
-        memoryview(buffer).cast("B")[: len(content)] = content
-        self._position += len(content)
-        return len(content)
-
-    def readall(self) -> bytes:
-        return self.read(max(0, self._size - self._position)) or b""
+                time.sleep(pauses.pop(0))
 
 
 AnyPath = Path | RemotePath
 
 
 def size_of(path: AnyPath) -> int:
-    return path.stat().st_size if isinstance(path, Path) else path.size or 0
+    if isinstance(path, Path):
+        return path.stat().st_size
+    return path.size or 0

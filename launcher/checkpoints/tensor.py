@@ -35,25 +35,32 @@ class Tensor:
 
     def read(self) -> np.ndarray:
         pieces = self.pieces()
-        return pieces[0][1] if len(pieces) == 1 else self._assembled(pieces)
+        if len(pieces) != 1:
+            return self._assembled(pieces)
+        _, values = pieces[0]
+        return values
 
     def in_rows(self, pieces: list[Piece]) -> np.ndarray:
-        """Its own pieces, as one array in row-major order."""
-        return pieces[0][1] if len(pieces) == 1 and pieces[0][1].flags.c_contiguous else self._assembled(pieces)
+        """The tensor's `pieces`, as one array in row-major order."""
+        if len(pieces) == 1:
+            _, values = pieces[0]
+            if values.flags.c_contiguous:
+                return values
+        return self._assembled(pieces)
 
     def _assembled(self, pieces: list[Piece]) -> np.ndarray:
         whole = np.empty(self.shape, self.dtype)
         for corner, values in pieces:
-            box: Any = (*(slice(start, start + size) for start, size in zip(corner, values.shape, strict=True)), ...)
-            copy_values(values.astype(self.dtype, copy=False), whole[box])
+            box = [slice(start, start + size) for start, size in zip(corner, values.shape, strict=True)]
+            index: Any = (*box, ...)  # the ellipsis makes a view even of a scalar
+            copy_values(values.astype(self.dtype, copy=False), whole[index])
         return whole
 
     def __getitem__(self, index: slice | Box) -> "Tensor":
         given = index if isinstance(index, tuple) else (index,)
-        kept = [
-            range(size)[part]
-            for size, part in zip(self.shape, (*given, *[slice(None)] * len(self.shape)), strict=False)
-        ]
+        kept = [range(size) for size in self.shape]
+        for axis, part in enumerate(given[: len(kept)]):
+            kept[axis] = kept[axis][part]
 
         def fetch(box: Box) -> list[Piece]:
             return self.fetch(
@@ -74,17 +81,18 @@ class Tensor:
         return replace(self, shape=self.shape[::-1], fetch=fetch)
 
     def squeezed(self, rank: int) -> "Tensor":
-        """Without a leading axis of 1, if it has one more than `rank`."""
+        """The tensor without a leading axis of 1, if it has one axis more than `rank`."""
         if len(self.shape) != rank + 1 or self.shape[0] != 1:
             return self
-        return replace(
-            self,
-            shape=self.shape[1:],
-            fetch=lambda box: [(corner[1:], values[0]) for corner, values in self.fetch((slice(0, 1), *box))],
-        )
+
+        def fetch(box: Box) -> list[Piece]:
+            pieces = self.fetch((slice(0, 1), *box))
+            return [(corner[1:], values[0]) for corner, values in pieces]
+
+        return replace(self, shape=self.shape[1:], fetch=fetch)
 
     def chunks(self) -> Iterator["Tensor"]:
-        """Runs of the first axis, each of bounded size."""
+        """The tensor in runs of its first axis, each of bounded size."""
         if not self.shape:
             yield self
             return
@@ -93,27 +101,43 @@ class Tensor:
 
 
 def sliceable(file: AnyPath, shape: Sequence[int], dtype: Any, read: Callable[[Box], np.ndarray]) -> Tensor:
-    return Tensor(file, tuple(shape), np.dtype(dtype), lambda box: [((0,) * len(box), np.asarray(read(box)))])
+    """A tensor whose values in any box come from `read`."""
+
+    def fetch(box: Box) -> list[Piece]:
+        corner = (0,) * len(box)
+        return [(corner, np.asarray(read(box)))]
+
+    return Tensor(file, tuple(shape), np.dtype(dtype), fetch)
 
 
 def joined(parts: Sequence[Tensor], axis: int) -> Tensor:
-    first, edges = parts[0], [0, *accumulate(part.shape[axis] for part in parts)]
+    """The concatenation of tensors along an axis."""
+    edges = [0, *accumulate(part.shape[axis] for part in parts)]
 
-    def changed(values: tuple[Any, ...], value: Any) -> tuple[Any, ...]:
+    def with_axis(values: tuple[Any, ...], value: Any) -> tuple[Any, ...]:
         return (*values[:axis], value, *values[axis + 1 :])
 
     def fetch(box: Box) -> list[Piece]:
+        wanted = box[axis]
         pieces = []
         for part, edge in zip(parts, edges, strict=False):
-            start, stop = max(box[axis].start, edge), min(box[axis].stop, edge + part.shape[axis])
-            for corner, values in part.fetch(changed(box, slice(start - edge, stop - edge))) if start < stop else ():
-                pieces.append((changed(corner, corner[axis] + start - box[axis].start), values))
+            start = max(wanted.start, edge)
+            stop = min(wanted.stop, edge + part.shape[axis])
+            if start >= stop:
+                continue
+            box_in_part = with_axis(box, slice(start - edge, stop - edge))
+            for corner, values in part.fetch(box_in_part):
+                place = corner[axis] + start - wanted.start
+                pieces.append((with_axis(corner, place), values))
         return pieces
 
-    return Tensor(first.file, changed(first.shape, edges[-1]), np.result_type(*(part.dtype for part in parts)), fetch)
+    shape = with_axis(parts[0].shape, edges[-1])
+    dtype = np.result_type(*(part.dtype for part in parts))
+    return Tensor(parts[0].file, shape, dtype, fetch)
 
 
 def rounded(array: np.ndarray, dtype: str, name: str) -> np.ndarray:
+    """An array in another type. `name` is for the refusal of values that overflow it."""
     try:
         with np.errstate(over="raise"):
             return array.astype(dtype, copy=False)
@@ -122,7 +146,7 @@ def rounded(array: np.ndarray, dtype: str, name: str) -> np.ndarray:
 
 
 def same_values(first: Tensor, second: Tensor) -> bool:
-    """One row is compared first, since tensors that differ mostly do so at once."""
+    """Whether two tensors are equal. One row is compared first, since most that differ do so at once."""
     rows = first[:1].read(), second[:1].read()  # kept, so that a tensor read whole for its checksum stays at hand
     if not np.array_equal(*rows):
         return False

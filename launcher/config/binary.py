@@ -15,8 +15,10 @@ def unread_model(start: bytes) -> str | None:
 
 
 def is_binary(start: bytes) -> bool:
-    """Text has no control codes. In UTF-16 and UTF-32 its bytes do, so those are told by their mark or their zeros."""
+    """Whether a file's start has control codes. UTF-16 and UTF-32 are told by their mark or their zeros."""
     if start.startswith((b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff")):
         return False
-    looked_at = start[:TELLING_BYTES].replace(b"\0", b"")
-    return b"\0" * 4 in start[:TELLING_BYTES] or len(looked_at.translate(None, _CONTROLS)) < len(looked_at)
+    sample = start[:TELLING_BYTES]
+    if bytes(4) in sample:
+        return True
+    return not set(_CONTROLS).isdisjoint(sample.replace(b"\0", b""))

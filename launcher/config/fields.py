@@ -62,16 +62,20 @@ class Fields:
         return choices[word]
 
     def token_ids(self, key: str) -> tuple[int, ...] | None:
-        """One id or a list of them. Here null means that there are none, and None that the key is absent."""
+        """The token ids of a key that holds one, a list or null; or None if the key is absent."""
         if key not in self.values:
             return None
         value = self.values[key]
-        listed = [] if value is None else value if isinstance(value, list) else [value]
+        if value is None:
+            return ()
+        listed = value if isinstance(value, list) else [value]
         return tuple(Fields({key: item}).integer(key, least=0) for item in listed)
 
     def windows(self, key: str, kinds: Any, window: int, none: bool = False) -> tuple[int | None, ...]:
-        """`none` admits gpt-neo's layers without attention."""
-        sizes = {"global": None, "local": window, **({"none": 0} if none else {})}
+        """Each layer's window, from a list of kinds. `none` admits gpt-neo's layers without attention."""
+        sizes = {"global": None, "local": window}
+        if none:
+            sizes["none"] = 0
         if not (isinstance(kinds, list) and kinds and all(isinstance(kind, str) and kind in sizes for kind in kinds)):
             self.refuse(key, f"a list of the layer kinds {' and '.join(sizes)}")
         return tuple(sizes[kind] for kind in kinds)
@@ -79,7 +83,9 @@ class Fields:
     def repeated_windows(
         self, key: str, window: int, default: Any = None, none: bool = False
     ) -> tuple[int | None, ...]:
-        groups, windows = self._get(key, default), tuple[int | None, ...]()
+        """Each layer's window, from pairs of a list of kinds and how often it repeats."""
+        groups = self._get(key, default)
+        windows: tuple[int | None, ...] = ()
         for group in groups if isinstance(groups, list) else [None]:
             match group:
                 case [list(kinds), count] if 0 <= len(kinds) * _as_number(count) <= MOST_LAYERS - len(windows):
@@ -127,7 +133,7 @@ class Config:
 
 
 def _as_number(value: object) -> float:
-    """Text counts, since YAML reads 1e-5 as text and people quote numbers."""
+    """A value as a number, or NaN. Text counts, since YAML reads 1e-5 as text and people quote numbers."""
     if isinstance(value, int | float | str) and not isinstance(value, bool):
         with contextlib.suppress(ValueError, OverflowError):
             return float(value)

@@ -77,7 +77,8 @@ class GenerationConfig:
             raise self._refusal(*error.parts) from None
 
     def uncomputed_keys(self) -> list[str]:
-        return [key for key, value in self.values.items() if value not in _NOT_COMPUTED.get(key, (value,))]
+        """The keys that would change the result and that launch does not compute."""
+        return [key for key, value in self.values.items() if key in _NOT_COMPUTED and value not in _NOT_COMPUTED[key]]
 
     def require_computed(self) -> None:
         if keys := self.uncomputed_keys():

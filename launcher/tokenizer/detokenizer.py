@@ -8,10 +8,11 @@ from tokenizers.decoders import DecodeStream
 
 
 class Detokenizer:
-    """Releases only text that is final: never half a character, nor what may be the start of a stop string."""
+    """One completion's text. It releases only what is final: no half character, nor a stop string's start."""
 
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
-        self._tokenizer, self._stops = tokenizer, stops
+        self._tokenizer = tokenizer
+        self._stops = stops
         self._decoder = DecodeStream(skip_special_tokens=False)
         self._tokens: list[int] = []
         self.offsets = [0]  # where each token starts in the text, and where the last ends
@@ -27,7 +28,8 @@ class Detokenizer:
     def close(self) -> None:
         if self.kept_tokens is None and self._tokens:
             self.offsets.pop()
-            self._extend(self._tokenizer.decode(self._tokens, skip_special_tokens=False)[len(self.text) :])
+            whole = self._tokenizer.decode(self._tokens, skip_special_tokens=False)
+            self._extend(whole[len(self.text) :])
         self._closed = True
 
     def release(self) -> str:
@@ -40,7 +42,8 @@ class Detokenizer:
         """How many tokens the released text spells in full."""
         if self._closed:
             return len(self._tokens) if self.kept_tokens is None else self.kept_tokens
-        return bisect_left(self.offsets, self.offsets[bisect_right(self.offsets, self._released) - 1])
+        last_boundary = self.offsets[bisect_right(self.offsets, self._released) - 1]
+        return bisect_left(self.offsets, last_boundary)
 
     def _extend(self, piece: str) -> None:
         known = len(self.text)
@@ -52,8 +55,7 @@ class Detokenizer:
             self.kept_tokens = bisect_left(self.offsets, len(self.text))
 
     def _start_of_possible_stop(self) -> int:
-        tails = range(self._released, len(self.text))
-        return next(
-            (start for start in tails if any(stop.startswith(self.text[start:]) for stop in self._stops)),
-            len(self.text),
-        )
+        for start in range(self._released, len(self.text)):
+            if any(stop.startswith(self.text[start:]) for stop in self._stops):
+                return start
+        return len(self.text)

@@ -14,11 +14,13 @@ _CHARACTERS_A_TOKEN = 64  # text beyond this for each position of the context is
 
 
 class PromptTooLong(InputError):
-    """For the context."""
+    """The prompt does not fit in the context."""
 
 
 @dataclass(frozen=True)
 class InputProcessor:
+    """Tokenizes and checks prompts, for one model and one set of sampling parameters."""
+
     vocabulary: Vocabulary
     context: int
     params: SamplingParams
@@ -27,7 +29,8 @@ class InputProcessor:
     def __post_init__(self) -> None:
         if self.params.stop:
             self.vocabulary.require_tokenizer(Option("stop"))
-        if (wanted := self.params.max_new_tokens or 0) >= self.context:
+        wanted = self.params.max_new_tokens or 0
+        if wanted >= self.context:
             raise InputError(
                 Option("max_new_tokens", wanted),
                 f" leaves no room for a prompt in the context of {self.context}. Ask for at most {self.context - 1}.",
@@ -40,7 +43,8 @@ class InputProcessor:
     def longest(self, prompt_length: int) -> int:
         """How many tokens a prompt and its completion can come to."""
         wanted = self.params.max_new_tokens
-        return min(self.context, prompt_length + (self.default_new_tokens if wanted is None else wanted))
+        new_tokens = self.default_new_tokens if wanted is None else wanted
+        return min(self.context, prompt_length + new_tokens)
 
     def encode(self, prompt: object) -> list[int]:
         return self._checked(self.start_of(prompt), self._token_ids(prompt))
@@ -63,8 +67,11 @@ class InputProcessor:
         """A context and its continuation, each tokenized alone, and how many of the tokens are the context's."""
         if not (isinstance(pair, list | tuple) and len(pair) == 2):
             raise InputError(f"{brief(pair)} is not a pair. Give (context, continuation).")
-        start, context, continuation = self.start_of(pair[0]), self._token_ids(pair[0]), self._token_ids(pair[1])
-        if len(continuation) > (room := self.context - max(1, len(start))):
+        start = self.start_of(pair[0])
+        context = self._token_ids(pair[0])
+        continuation = self._token_ids(pair[1])
+        room = self.context - max(1, len(start))
+        if len(continuation) > room:
             raise InputError(
                 f"the continuation has {len(continuation):,} tokens, but the context of {self.context} has room for "
                 f"{room}. Score it in parts."
@@ -85,10 +92,10 @@ class InputProcessor:
             ids: list[int] = tokenizer.encode(prompt, add_special_tokens=False).ids
             return ids
         listed = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-        if isinstance(listed, list | tuple) and all(
-            kind is not bool and issubclass(kind, Integral) for kind in set(map(type, listed))
-        ):
-            return list(map(int, listed))
+        if isinstance(listed, list | tuple):
+            kinds = set(map(type, listed))
+            if all(kind is not bool and issubclass(kind, Integral) for kind in kinds):
+                return list(map(int, listed))
         raise InputError(f"the prompt is {brief(prompt)}, but it must be text or a list of whole token ids.")
 
     def _worth_tokenizing(self, text: str) -> str:
@@ -105,7 +112,7 @@ class InputProcessor:
         return text[-most:]
 
     def _start_of_text(self) -> list[int]:
-        """In training, every document followed an end-of-text token."""
+        """The tokens that stand for an empty prompt. In training, every document followed an end-of-text token."""
         if self.vocabulary.start_tokens:
             return list(self.vocabulary.start_tokens)
         if not self.vocabulary.end_tokens:
@@ -115,13 +122,14 @@ class InputProcessor:
         return [self.vocabulary.end_tokens[0]]
 
     def _fit(self, tokens: list[int], start_length: int) -> list[int]:
-        """Truncating spares the start tokens."""
+        """The tokens, truncated to fit if that was asked for. Truncating spares the start tokens."""
         wanted = self.params.max_new_tokens
         room = self.context - (1 if wanted is None else wanted)
         if len(tokens) <= room:
             return tokens
         if self.params.truncate:
-            kept = self.context - min(self.default_new_tokens, self.context // 2) if wanted is None else room
+            reserved = min(self.default_new_tokens, self.context // 2) if wanted is None else wanted
+            kept = self.context - reserved
             start = tokens[: min(start_length, kept)]
             return start + tokens[len(tokens) - kept + len(start) :]
         left = self.context - len(tokens)

@@ -35,7 +35,7 @@ class SavedTokenizer:
         return index
 
     def chat_template(self) -> Any:
-        """In tokenizer_config.json's form: its text, a list of named ones, or None. Files win over that key."""
+        """The chat template as tokenizer_config.json has it: text, a list of named ones, or None. Files win."""
         templates = {}
         if self.folder.first_of(_CHAT_TEMPLATE):
             templates["default"] = _text(self.folder.file(_CHAT_TEMPLATE))
@@ -53,8 +53,9 @@ def tokenizer_in(folder: Folder, settings_folder: Folder | None = None) -> Saved
 
 
 def read_tokenizer(folder: Folder, name: str, settings_folder: Folder | None = None) -> SavedTokenizer:
-    """The settings are by default those beside the file, unless its name is not one that they go with."""
-    path, beside = folder.file(name), settings_folder or folder
+    """The tokenizer in a file. Its settings are by default those beside it, if it has one of the usual names."""
+    path = folder.file(name)
+    beside = settings_folder or folder
     settings = TokenizerSettings.read(beside) if settings_folder or name in VOCABULARY_FILES else TokenizerSettings()
     try:
         tokenizer = _from_vocabulary(folder, path, settings) if name in _MERGES_OF else Tokenizer.from_str(_text(path))
@@ -84,7 +85,7 @@ def read_tokenizer(folder: Folder, name: str, settings_folder: Folder | None = N
 
 
 def count_real_tokens(tokenizer: Tokenizer) -> int:
-    """Ids from here on are padding. GPT-J's tokenizer names its padding rows, but they were never trained."""
+    """The number of tokens before the padding. GPT-J's tokenizer names its padding rows, which were never trained."""
     count: int = tokenizer.get_vocab_size()
     while count and (tokenizer.id_to_token(count - 1) or "").startswith("<|extratoken_"):
         count -= 1
@@ -98,7 +99,8 @@ def _from_vocabulary(folder: Folder, path: AnyPath, settings: TokenizerSettings)
             f"{path} belongs to a {brief(kind)}, which launch reads only as a tokenizer.json. Load it with "
             "transformers' AutoTokenizer, and save it again."
         )
-    vocabulary, merges_file = json.loads(_text(path)), folder.file(_MERGES_OF[path.name])
+    vocabulary = json.loads(_text(path))
+    merges_file = folder.file(_MERGES_OF[path.name])
     lines = _text(merges_file).split("\n")
     merges = [line.partition(" ")[::2] for line in lines if line and not line.startswith("#version")]
     if lost := _first_unmade_token(vocabulary, merges, settings.added_texts()):
@@ -122,7 +124,8 @@ def _first_unmade_token(vocabulary: dict[str, int], merges: list[tuple[str, str]
     made = {token for token in vocabulary if len(token) == 1} | set(map("".join, merges))
     end = vocabulary.get(END_OF_TEXT, 0)
     for token in sorted(vocabulary.keys() - made, key=vocabulary.__getitem__):
-        if token in added or vocabulary[token] >= end >= _BYTES:
+        was_appended = end >= _BYTES and vocabulary[token] >= end
+        if token in added or was_appended:
             continue
         if any(token[:cut] in made and token[cut:] in made for cut in range(1, min(len(token), _BYTES))):
             return token
@@ -142,4 +145,5 @@ def _text(path: AnyPath) -> str:
 def token_bytes(token: str) -> bytes:
     """What an entry of a byte-level vocabulary stands for. Bytes that do not print are spelt from U+0100 on."""
     unprintable = [*range(33), *range(127, 161), 173]
-    return token.translate(dict(enumerate(unprintable, 256))).encode("latin-1", "backslashreplace")
+    as_latin_1 = token.translate(dict(enumerate(unprintable, 256)))
+    return as_latin_1.encode("latin-1", "backslashreplace")

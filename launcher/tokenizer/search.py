@@ -27,11 +27,13 @@ _GPT2_END = (50256,)
 
 
 def find_tokenizer(source: Source, size: int) -> SavedTokenizer | None:
-    """Never a guess: a model with GPT-2's number of tokens may have other tokens."""
-    options, config = source.options, source.config
+    """The model's tokenizer, or None. It is never a guess: a model of GPT-2's size may have other tokens."""
+    options = source.options
+    config = source.config
     if options.tokenizer is not None:
         return _named(options.tokenizer, Path())
-    named, base = config.tokenizer, config.path.parent
+    named = config.tokenizer
+    base = config.path.parent
     if named and named != config.checkpoint and options.checkpoint is None:
         return _named(named, base)
     folders = _tokenizer_folders(source)
@@ -55,8 +57,10 @@ def describe_vocabulary(source: Source, size: int, saved: SavedTokenizer | None,
     ends = tuple(token for token in _end_tokens(source, saved, own) if token < size)
     if saved:
         real_size = min(size, count_real_tokens(saved.tokenizer))
+    elif _always_used_gpt2(source, size):
+        real_size = _GPT2_TOKENS
     else:
-        real_size = _GPT2_TOKENS if _always_used_gpt2(source, size) else size
+        real_size = size
     real_size = max([real_size, *(token + 1 for token in ends)])
     if saved:
         return Vocabulary(size, real_size, ends, saved.tokenizer, start_tokens(saved.tokenizer))
@@ -80,6 +84,7 @@ def _always_used_gpt2(source: Source, size: int) -> bool:
 
 
 def _end_tokens(source: Source, saved: SavedTokenizer | None, own: GenerationConfig) -> tuple[int, ...]:
+    """The tokens that end a text. An id that somebody chose wins over one that a library wrote by default."""
     in_configs = [config.end_tokens for config in source.configs]
     if source.config.dialect == "launch" and source.config.end_tokens not in (None, _GPT2_END):
         return source.config.end_tokens or ()
@@ -96,14 +101,20 @@ def _end_tokens(source: Source, saved: SavedTokenizer | None, own: GenerationCon
     return tuple(dict.fromkeys(known)) or stated
 
 
+def _holds_tokenizer(path: AnyPath) -> bool:
+    return path.is_dir() and PlainFolder(path).first_of(*VOCABULARY_FILES) is not None
+
+
 def _named(text: str, base: AnyPath, settings_folder: Folder | None = None) -> SavedTokenizer:
+    """The tokenizer that a bundled name, a path or a hub id stands for."""
     bundled = bundled_configs().get(text.lower())
-    if bundled and not ((base / text).is_dir() and PlainFolder(base / text).first_of(*VOCABULARY_FILES)):
+    if bundled and not _holds_tokenizer(base / text):
         place: AnyPath | HubFolder = HubFolder(read_config(bundled).tokenizer or text, None)
     else:
         place = locate(text, base, None, Option("tokenizer"))
     if not isinstance(place, HubFolder) and not place.is_dir():
         return read_tokenizer(PlainFolder(place.parent), place.name, settings_folder)
-    if saved := tokenizer_in(place if isinstance(place, HubFolder) else PlainFolder(place), settings_folder):
+    folder = place if isinstance(place, HubFolder) else PlainFolder(place)
+    if saved := tokenizer_in(folder, settings_folder):
         return saved
     raise InputError(f"{place} has no tokenizer.json, vocab.json or encoder.json. Give the folder that has one.")

@@ -42,7 +42,7 @@ class TokenizerSettings:
         return _added_token(entry).content if entry else None
 
     def listed_special_tokens(self) -> list[str]:
-        """Those that have no role."""
+        """The special tokens that have no role."""
         return list(dict.fromkeys(_added_token(entry).content for entry in self._listed_entries()))
 
     def added_texts(self) -> set[str]:
@@ -52,14 +52,16 @@ class TokenizerSettings:
     def apply(self, tokenizer: Tokenizer) -> None:
         fields = Fields(self.values)
         self._add_tokens(tokenizer)
-        if isinstance(splitter := tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel):
+        splitter = tokenizer.pre_tokenizer
+        if isinstance(splitter, pre_tokenizers.ByteLevel):
             splitter.add_prefix_space = fields.flag("add_prefix_space", splitter.add_prefix_space)
         if fields.flag("add_bos_token", False) and not start_tokens(tokenizer):
             self._add_start_token(tokenizer)
         tokenizer.encode_special_tokens = fields.flag("split_special_tokens", False)
 
     def _add_tokens(self, tokenizer: Tokenizer) -> None:
-        numbered, described = self._numbered_tokens(), self.values.get("added_tokens_decoder") or {}
+        numbered = self._numbered_tokens()
+        described = self.values.get("added_tokens_decoder") or {}
         known = tokenizer.get_added_tokens_decoder()
         # added_tokens.json has no flags, so a token that the tokenizer already has keeps its own.
         tokenizer.add_tokens(
@@ -73,14 +75,15 @@ class TokenizerSettings:
 
     def _add_start_token(self, tokenizer: Tokenizer) -> None:
         text = self.special_token("bos_token") or END_OF_TEXT
-        if (index := tokenizer.token_to_id(text)) is None:
+        index = tokenizer.token_to_id(text)
+        if index is None:
             raise InputError("add_bos_token is true, but there is no bos_token.")
         # The template names the token by a word of its own, since its syntax cannot hold every text.
         start = {"id": "start", "ids": [index], "tokens": [text]}
         tokenizer.post_processor = processors.TemplateProcessing("start $A", "start $A start:1 $B:1", [start])
 
     def _numbered_tokens(self) -> dict[int, AddedToken]:
-        """In the order of their ids."""
+        """The added tokens that have a stated id, in the order of the ids."""
         special = {token.content: token for token in self._special_tokens()}
         tokens = {index: special.get(text) or AddedToken(text) for text, index in self.added_ids.items()}
         for index, entry in (self.values.get("added_tokens_decoder") or {}).items():
@@ -98,7 +101,8 @@ class TokenizerSettings:
 
 def start_tokens(tokenizer: Tokenizer) -> tuple[int, ...]:
     """What the tokenizer puts before a text. BERT's [CLS] is not a start token: it asks for a classification."""
-    encoding, added = tokenizer.encode("a"), []
+    encoding = tokenizer.encode("a")
+    added = []
     for index, text, sequence in zip(encoding.ids, encoding.tokens, encoding.sequence_ids, strict=True):
         if sequence is not None:
             break

@@ -21,7 +21,8 @@ def recognises(_file: PinnedFile, start: bytes) -> bool:
 def read_headers(file: PinnedFile, _files: PinnedFiles) -> dict[str, Tensor]:
     import h5py
 
-    tensors, seen = {}, itertools.count()
+    tensors = {}
+    seen = itertools.count()
 
     def visit(path: str, dataset: Any) -> None:
         require_few(next(seen))
@@ -32,7 +33,8 @@ def read_headers(file: PinnedFile, _files: PinnedFiles) -> dict[str, Tensor]:
         tail = _TAIL.search(path)
         name = tail[1].replace("_._", ".").replace("/", ".") if tail else path
         require(name not in tensors, f"it has {name} twice")
-        if (offset := dataset.id.get_offset()) is None:  # chunked, and perhaps compressed
+        offset = dataset.id.get_offset()
+        if offset is None:  # chunked, and perhaps compressed
             tensors[name] = sliceable(file.path, dataset.shape, dataset.dtype, lambda box: read_chunked(path, box))
         else:
             require(offset + dataset.nbytes <= file.size, "it ends before its tensors do")

@@ -32,7 +32,8 @@ def read_headers(folder: AnyPath, files: PinnedFiles) -> dict[str, Tensor]:
     is_ocdbt = (folder / "manifest.ocdbt").is_file()
     # OCDBT never rewrites a data file, so its manifest stands for the version of them all.
     manifest = [files[folder / "manifest.ocdbt"]] if is_ocdbt else []
-    store = tensorstore.KvStore.open({"driver": "ocdbt", "base": base} if is_ocdbt else base, context=context).result()
+    store_spec = {"driver": "ocdbt", "base": base} if is_ocdbt else base
+    store = tensorstore.KvStore.open(store_spec, context=context).result()
     listed = [key.decode() for key in store.list().result()] if is_ocdbt else _files_under(folder)
     keys = [key.partition("/") for key in listed]
     chunks = defaultdict(list)  # by array
@@ -50,8 +51,9 @@ def read_headers(folder: AnyPath, files: PinnedFiles) -> dict[str, Tensor]:
         ).result()
         # A missing chunk would read as zeros, with no error.
         grid = zip(array.shape, array.chunk_layout.write_chunk.shape or (), strict=True)
-        is_whole = len(chunks[name]) >= math.prod(-(-size // (chunk or 1)) for size, chunk in grid)
-        require(is_whole or not (keeps_zeros or array.fill_value is None), f"{name} lacks some of its chunks")
+        expected_chunks = math.prod(-(-size // (chunk or 1)) for size, chunk in grid)
+        may_omit_chunks = not keeps_zeros and array.fill_value is not None
+        require(len(chunks[name]) >= expected_chunks or may_omit_chunks, f"{name} lacks some of its chunks")
 
         pinned = manifest or [files[chunk] for chunk in chunks[name]]
         return sliceable(folder, array.shape, array.dtype.numpy_dtype, partial(_read, folder, array, pinned))
@@ -62,7 +64,7 @@ def read_headers(folder: AnyPath, files: PinnedFiles) -> dict[str, Tensor]:
 
 
 def _read(folder: AnyPath, array: Any, pinned: list[PinnedFile], box: Box) -> Any:
-    """TensorStore verifies the checksums that the store and the array's codecs have."""
+    """The values in a box. TensorStore verifies the checksums that the store and the array's codecs have."""
     try:
         with damage_explained(folder):
             return array[box].read().result()
@@ -72,7 +74,7 @@ def _read(folder: AnyPath, array: Any, pinned: list[PinnedFile], box: Box) -> An
 
 
 def _files_under(folder: AnyPath, depth: int = 6) -> Iterator[str]:
-    """TensorStore cannot list a web server's folders."""
+    """The relative paths of a folder's files. TensorStore cannot list a web server's folders."""
     for child in folder.iterdir():
         if not child.is_dir():
             yield child.name

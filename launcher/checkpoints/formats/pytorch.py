@@ -75,7 +75,8 @@ def recognises(_file: PinnedFile, start: bytes) -> bool:
 def read_headers(file: PinnedFile, _files: PinnedFiles) -> dict[str, Tensor]:
     try:
         with file.open() as opened:
-            state, storages = _read_zip(file, opened) if opened.read(2) == b"PK" else _read_legacy(opened)
+            is_zip = opened.read(2) == b"PK"
+            state, storages = _read_zip(file, opened) if is_zip else _read_legacy(opened)
         end = max((storage.start + storage.length for storage in storages.values()), default=0)
         require(end <= file.size, "it ends before its tensors do")
         return {name: _tensor(file, view, storages[view.storage.key]) for name, view in _views(state).items()}
@@ -124,7 +125,8 @@ def _read_legacy(opened: IO[bytes]) -> tuple[Any, dict[str, Member]]:
     pickles = io.BytesIO(opened.read(_MOST_PICKLE_BYTES))
     _magic, _protocol, _system, state, keys = (_interpret(pickles) for _ in range(5))
     item_bytes = {view.storage.key: view.storage.dtype.itemsize for view in _views(state).values()}
-    storages, position = {}, pickles.tell()
+    storages = {}
+    position = pickles.tell()
     for key in map(_text, keys):
         opened.seek(position)
         length = struct.unpack("<Q", opened.read(8))[0] * item_bytes[key]
@@ -134,7 +136,7 @@ def _read_legacy(opened: IO[bytes]) -> tuple[Any, dict[str, Member]]:
 
 
 def _text(key: object) -> str:
-    """Only text is hashed: hashing a nest of tuples can take for ever."""
+    """A key, which must be text: hashing a nest of tuples can take for ever."""
     if not isinstance(key, str):
         raise _Refused(_NOT_A_STATE_DICT)
     return key
@@ -150,14 +152,15 @@ def _allowed(name: str) -> Any:
 
 
 def _interpret(pickled: IO[bytes]) -> Any:
-    """The opcodes that a state dict uses. `pickle.Unpickler` would size its memo by a number in the file."""
+    """A pickle's value, by a state dict's opcodes. `pickle.Unpickler` would size its memo by a number in the file."""
     stack: list[Any] = []
     marks: list[int] = []
     memo: dict[Any, Any] = {}
 
     def take(count: int | None = None) -> list[Any]:
         start = marks.pop() if count is None else len(stack) - count
-        taken, stack[start:] = stack[start:], []
+        taken = stack[start:]
+        del stack[start:]
         return taken
 
     for count, (opcode, argument, _) in enumerate(pickletools.genops(pickled)):
@@ -184,7 +187,8 @@ def _interpret(pickled: IO[bytes]) -> Any:
                 items = take(2 if opcode.name == "SETITEM" else None)
                 stack[-1].update(zip(map(_text, items[::2]), items[1::2], strict=True))
             case "GLOBAL" | "STACK_GLOBAL":
-                stack.append(_allowed(str(argument) if argument else " ".join(take(2))))
+                qualified = str(argument) if argument else " ".join(take(2))
+                stack.append(_allowed(qualified))
             case "REDUCE":
                 builder, arguments = take(2)
                 stack.append(builder(*arguments))

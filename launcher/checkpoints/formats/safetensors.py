@@ -26,9 +26,12 @@ def read_headers(file: PinnedFile, _files: PinnedFiles) -> dict[str, Tensor]:
         require(length <= _MOST_HEADER_BYTES, f"its header is over {_MOST_HEADER_BYTES:,} bytes")
         entries = json.loads(opened.read(length))
     entries.pop("__metadata__", None)
-    tensors, data_bytes = {}, file.size - 8 - length
+    data_bytes = file.size - 8 - length
+    tensors = {}
     for name, entry in entries.items():
-        (start, stop), shape, dtype = entry["data_offsets"], entry["shape"], DTYPES.get(entry["dtype"])
+        start, stop = entry["data_offsets"]
+        shape = entry["shape"]
+        dtype = DTYPES.get(entry["dtype"])
         require_counts(start, stop, *shape)
         require(stop <= data_bytes, "it ends before its tensors do")
         require(dtype is None or stop - start == math.prod(shape) * dtype.itemsize, "a tensor's size is wrong")

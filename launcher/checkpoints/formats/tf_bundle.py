@@ -21,9 +21,11 @@ from launcher.errors import InputError
 
 SUFFIX = ".index"
 _MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
-_FOOTER_BYTES, _MOST_INDEX_BYTES, _LONGEST_NAME = 48, 16 << 20, 1024
+_FOOTER_BYTES = 48
+_MOST_INDEX_BYTES = 16 << 20
+_LONGEST_NAME = 1024
 _DTYPES = {1: np.float32, 2: np.float64, 3: np.int32, 9: np.int64, 14: ml_dtypes.bfloat16, 19: np.float16}
-_DTYPE, _SHAPE, _FILE, _OFFSET, _SIZE, _CHECKSUM, _SLICES = range(1, 8)
+_DTYPE, _SHAPE, _FILE, _OFFSET, _SIZE, _CHECKSUM, _SLICES = range(1, 8)  # the fields of BundleEntryProto
 
 
 def recognises(file: PinnedFile, _start: bytes) -> bool:
@@ -43,8 +45,11 @@ def read_headers(index: PinnedFile, files: PinnedFiles) -> dict[str, Tensor]:
     _handle(footer)  # of the metaindex, which is empty
     handles = [_handle(io.BytesIO(value)) for _, value in _block(table, *_handle(footer))]
     require(sum(size for _, size in handles) <= len(table), "its blocks overlap")
-    entries = {key.decode(): dict(_fields(value)) for handle in handles for key, value in _block(table, *handle)}
-    count = entries.pop("")[1]
+    entries = {}
+    for handle in handles:
+        for key, value in _block(table, *handle):
+            entries[key.decode()] = dict(_fields(value))
+    count = entries.pop("")[1]  # the header's first field is the number of data files
 
     def data_file(number: int) -> PinnedFile:
         return files[index.path.parent / f"{index.path.name.removesuffix(SUFFIX)}.data-{number:05}-of-{count:05}"]
@@ -53,8 +58,11 @@ def read_headers(index: PinnedFile, files: PinnedFiles) -> dict[str, Tensor]:
 
 
 def _tensor(name: str, entry: dict[int, Any], file: PinnedFile) -> Tensor:
-    shape = [dict(_fields(dimension)).get(1, 0) for field, dimension in _fields(entry.get(_SHAPE, b"")) if field == 2]
-    start, size, dtype = entry.get(_OFFSET, 0), entry.get(_SIZE, 0), _DTYPES.get(entry.get(_DTYPE, 0))
+    dimensions = [value for field, value in _fields(entry.get(_SHAPE, b"")) if field == 2]
+    shape = [dict(_fields(dimension)).get(1, 0) for dimension in dimensions]
+    start = entry.get(_OFFSET, 0)
+    size = entry.get(_SIZE, 0)
+    dtype = _DTYPES.get(entry.get(_DTYPE, 0))
     require_counts(start, size, *shape)
     if _SLICES in entry:
         raise InputError(f"{name} in {file} is saved in slices, which launch does not read. Save it whole.")
@@ -66,21 +74,25 @@ def _tensor(name: str, entry: dict[int, Any], file: PinnedFile) -> Tensor:
 
 
 def _unmasked(stored: int) -> int:
-    """LevelDB rotates a CRC and adds a constant before it stores it."""
+    """The CRC behind a stored one, which LevelDB has rotated and added a constant to."""
     rotated = (stored - 0xA282EAD8) & 0xFFFFFFFF
     return (rotated << 15 | rotated >> 17) & 0xFFFFFFFF
 
 
 def _block(table: bytes, offset: int, size: int) -> Iterator[tuple[bytes, bytes]]:
-    """Its keys and values. After it come a compression code and a checksum; it ends with restart offsets."""
-    block, trailer = table[offset : offset + size + 1], table[offset + size + 1 : offset + size + 5]
+    """A block's keys and values. After it come a compression code and a checksum; it ends with restart offsets."""
+    block = table[offset : offset + size + 1]
+    trailer = table[offset + size + 1 : offset + size + 5]
     stored = _unmasked(int.from_bytes(trailer, "little"))
     require(len(trailer) == 4 and google_crc32c.value(block) == stored, "a checksum is wrong")
     require(block[-1] == 0, "it is compressed")
     end = size - 4 - 4 * int.from_bytes(block[-5:-1], "little")
-    stream, key = io.BytesIO(block), b""
+    stream = io.BytesIO(block)
+    key = b""
     while stream.tell() < end:
-        shared, fresh, length = (_varint(stream) for _ in range(3))
+        shared = _varint(stream)
+        fresh = _varint(stream)
+        length = _varint(stream)
         key = key[:shared] + stream.read(fresh)
         require(len(key) <= _LONGEST_NAME, "a name is too long")
         yield key, stream.read(length)

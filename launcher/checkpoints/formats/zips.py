@@ -22,10 +22,12 @@ class Member:
 
 
 class _Bounded:
-    """`zipfile` reads its directory in one go, at whatever length the file claims."""
+    """A file with a limit on each read: `zipfile` reads its directory in one go, at whatever length is claimed."""
 
     def __init__(self, opened: IO[bytes]) -> None:
-        self._opened, self.seek, self.tell = opened, opened.seek, opened.tell
+        self._opened = opened
+        self.seek = opened.seek
+        self.tell = opened.tell
 
     def read(self, size: int = -1) -> bytes:
         require(size <= _MOST_DIRECTORY_BYTES, f"its directory is over {_MOST_DIRECTORY_BYTES:,} bytes")
@@ -49,5 +51,5 @@ def locate_member(file: object, opened: IO[bytes], entry: zipfile.ZipInfo) -> Me
 
 
 def _extend_crc32(crc: int, content: Any) -> int:
-    """With zlib-ng, which uses the processor's carry-less multiplication: it is over five times as fast as zlib."""
+    """CRC-32 by zlib-ng, which uses carry-less multiplication and is over five times as fast as zlib."""
     return zlib_ng.crc32(content, crc)

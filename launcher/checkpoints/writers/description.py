@@ -30,8 +30,9 @@ def write_description(export: Export, folder: Path, config: dict[str, Any]) -> N
 
 
 def _tokenizer_config(saved: SavedTokenizer, end_tokens: tuple[int, ...]) -> dict[str, Any]:
-    tokenizer, settings = saved.tokenizer, saved.settings
-    end = next(map(tokenizer.id_to_token, end_tokens), None)
+    tokenizer = saved.tokenizer
+    settings = saved.settings
+    end = tokenizer.id_to_token(end_tokens[0]) if end_tokens else None
     stock = END_OF_TEXT if tokenizer.token_to_id(END_OF_TEXT) is not None else end
     values: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": stock, "eos_token": end}
     values |= {role: text for role in SPECIAL_ROLES if (text := settings.special_token(role))}

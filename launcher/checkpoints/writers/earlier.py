@@ -24,7 +24,7 @@ _MOST_START_BYTES = 16 << 20
 
 
 def require_earlier_output(output: Path) -> None:
-    """An empty file or folder passes too, since nothing is lost with it."""
+    """Refuses a path that holds anything but an earlier output. An empty file or folder passes: nothing is lost."""
     if output.is_dir():
         stranger = next(_strangers_in(output), None)
         reason = stranger and f"launch did not write {stranger.relative_to(output)}"
@@ -40,7 +40,9 @@ def _strangers_in(folder: Path) -> Iterator[Path]:
     ours = _our_paths(folder)
     for parent, folders, files in os.walk(folder, onerror=_raise):
         for path in sorted(Path(parent, name) for name in (*files, *folders)):
-            name = path.relative_to(folder).as_posix() + "/" * path.is_dir()
+            name = path.relative_to(folder).as_posix()
+            if path.is_dir():
+                name += "/"
             if path.is_symlink() or not (ours and re.fullmatch(ours, name)):
                 yield path
             elif name == GENERATION_CONFIG and not _GENERATION_CONFIG.search(start_of(path, _MOST_START_BYTES)):

@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
 from operator import itemgetter
+from typing import Any
 
 import numpy as np
 
-from launcher.checkpoints.tensor import Piece, Tensor, rounded, sliceable
+from launcher.checkpoints.tensor import Box, Piece, Tensor, rounded, sliceable
 from launcher.config.fields import Config
 from launcher.config.generation import GenerationConfig
 from launcher.errors import InputError
@@ -37,7 +38,7 @@ class Export:
     on_written: Callable[[int], None] = lambda _: None  # with a count of values
 
     def require(self, target: str, dtypes: tuple[str, ...], lacks: Mapping[str, object]) -> None:
-        """`lacks` maps each thing that the target cannot express to whether this model has it."""
+        """Refuses what the target cannot hold. `lacks` maps each such feature to whether this model has it."""
         spec = self.spec
         everywhere = {
             "rezero": spec.rezero,
@@ -53,21 +54,22 @@ class Export:
         if self.dtype not in (None, *dtypes):
             raise InputError(f"--dtype {self.dtype} is not for {target}. Use one of: {', '.join(dtypes)}.")
 
-    def with_shift_folded(self) -> "Export":
-        """Into the embedding, in float32: the sum that the model would have computed."""
+    def with_embedding_bias_folded(self) -> "Export":
+        """The model with its embedding's bias added to the table, in float32, as a run would have added it."""
         tensors = dict(self.tensors)
-        if (shift := tensors.pop("embedding.bias", None)) and (values := shift.read().astype(np.float32)).any():
+        if stored_bias := tensors.pop("embedding.bias", None):
+            bias = stored_bias.read().astype(np.float32)
             table = tensors["embedding.weight"]
-            tensors["embedding.weight"] = sliceable(
-                table.file,
-                table.shape,
-                np.float32,
-                lambda box: table[box].read().astype(np.float32) + values[box[0], None],
-            )
+
+            def read(box: Box) -> Any:
+                return table[box].read().astype(np.float32) + bias[box[0], None]
+
+            if bias.any():
+                tensors["embedding.weight"] = sliceable(table.file, table.shape, np.float32, read)
         return replace(self, tensors=tensors, spec=replace(self.spec, embedding_bias=False))
 
     def type_of(self, tensor: Tensor) -> np.dtype:
-        """A count, such as mesh-transformer-jax's step, keeps its own."""
+        """The type that a tensor is written in. A count, such as mesh-transformer-jax's step, keeps its own."""
         return np.dtype(self.dtype if self.dtype and tensor.dtype.kind != "i" else tensor.dtype)
 
     def chunks(self, tensors: Mapping[str, Tensor], encode: Encode | None = None) -> Iterator[Iterator[np.ndarray]]:
@@ -77,10 +79,12 @@ class Export:
         """
 
         def prepare(name: str, chunk: Tensor) -> tuple[np.ndarray, list[Piece]]:
-            """The pieces come along to stay in memory: a matrix that was read whole then serves its next runs too."""
+            """One run's encoded values. Its pieces come along, so that a matrix read whole serves its next runs."""
             pieces = chunk.pieces()
             values = np.atleast_1d(chunk.in_rows(pieces))
-            return encode(name, values) if encode else rounded(values, self.type_of(chunk).name, name), pieces
+            if encode:
+                return encode(name, values), pieces
+            return rounded(values, self.type_of(chunk).name, name), pieces
 
         def in_order() -> Iterator[tuple[str, np.ndarray]]:
             with ThreadPoolExecutor(_RUNS_AHEAD) as pool:
@@ -93,4 +97,5 @@ class Export:
                     started += islice(jobs, 1)
                     self.on_written(count)
 
-        return ((values for _, values in own) for _, own in groupby(in_order(), itemgetter(0)))
+        for _, runs_of_one in groupby(in_order(), key=itemgetter(0)):
+            yield (values for _, values in runs_of_one)

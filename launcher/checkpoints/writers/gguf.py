@@ -47,7 +47,8 @@ def check(export: Export) -> None:
 def write(export: Export, path: Path) -> None:
     import gguf
 
-    spec, (matrix_type, file_type) = export.spec, _TYPES[export.dtype or "float32"]
+    spec = export.spec
+    matrix_type, file_type = _TYPES[export.dtype or "float32"]
     writer = gguf.GGUFWriter(path, "gpt2")
     writer.add_file_type(gguf.LlamaFileType[file_type])
     writer.add_block_count(spec.layers)
@@ -58,11 +59,10 @@ def write(export: Export, path: Path) -> None:
     writer.add_layer_norm_eps(spec.norm_epsilon)
     gguf_metadata.add(writer, export)
     tensors = _tensors(export)
-    kinds = {
-        name: gguf.GGMLQuantizationType[matrix_type if len(tensor.shape) == 2 and "position" not in name else "F32"]
-        for name, tensor in tensors.items()
-    }
+    kinds = {}
     for name, tensor in tensors.items():
+        is_matrix = len(tensor.shape) == 2 and "position" not in name
+        kinds[name] = gguf.GGMLQuantizationType[matrix_type if is_matrix else "F32"]
         size = math.prod(gguf.quant_shape_to_byte_shape(tensor.shape, kinds[name]))
         writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), size, raw_dtype=kinds[name])
 
@@ -85,12 +85,14 @@ def write(export: Export, path: Path) -> None:
 
 
 def _context(export: Export) -> int:
+    """The longest context in which every local layer sees all positions."""
     return min(filter(None, (export.spec.context, *export.spec.windows)))
 
 
 def _tensors(export: Export) -> dict[str, Tensor]:
-    """Matrices are [outputs, inputs]."""
-    spec, own = export.spec, export.tensors
+    """The tensors by llama.cpp's names. Matrices are [outputs, inputs]."""
+    spec = export.spec
+    own = export.tensors
     found = {
         "token_embd.weight": own["embedding.weight"],
         "position_embd.weight": own["positions.weight"][:, : _context(export)],
@@ -106,7 +108,8 @@ def _tensors(export: Export) -> dict[str, Tensor]:
             parts = [own.get(f"layers.{layer}.{part}.{leaf}", zeros) for part in ("query", "key", "value")]
             # llama.cpp always divides scores by the root of the head size.
             factors = (1 if spec.scaled_attention else math.sqrt(spec.head_dim), 1, 1)
-            found[f"blk.{layer}.attn_qkv.{leaf}"] = joined(list(map(_scaled, parts, factors)), axis)
+            scaled = [_scaled(part, factor) for part, factor in zip(parts, factors, strict=True)]
+            found[f"blk.{layer}.attn_qkv.{leaf}"] = joined(scaled, axis)
             found |= {f"blk.{layer}.{new}.{leaf}": own[f"layers.{layer}.{old}.{leaf}"] for new, old in _MODULES.items()}
     return {name: tensor.transposed() for name, tensor in found.items()}
 

@@ -39,8 +39,10 @@ def add(writer: Any, export: Export) -> None:
         _add_vocabulary(writer, export.saved_tokenizer.tokenizer, export.spec.vocab_size)
         _add_special_tokens(writer, export.saved_tokenizer, export)
     options = export.generation_config.defaults().options
-    for option in filter(options.__contains__, _SAMPLING):
-        getattr(writer, f"add_sampling_{_SAMPLING[option]}")(options[option])
+    for option, gguf_name in _SAMPLING.items():
+        if option in options:
+            add_value = getattr(writer, f"add_sampling_{gguf_name}")
+            add_value(options[option])
     if "repetition_penalty" in options:  # it would look at only the last 64 tokens
         writer.add_sampling_penalty_last_n(export.spec.context)
 
@@ -57,10 +59,11 @@ def _is_like_gpt2(tokenizer: Tokenizer) -> bool:
 
 
 def _add_vocabulary(writer: Any, tokenizer: Tokenizer, size: int) -> None:
-    """It needs a token for every row of the embedding."""
+    """Adds the tokens and merges. llama.cpp needs a token for every row of the embedding."""
     from gguf import TokenType
 
-    description, tokens = json.loads(tokenizer.to_str()), list(map(tokenizer.id_to_token, range(size)))
+    description = json.loads(tokenizer.to_str())
+    tokens = [tokenizer.id_to_token(index) for index in range(size)]
     added = {
         each["id"]: TokenType.CONTROL if each["special"] else TokenType.USER_DEFINED
         for each in description["added_tokens"]

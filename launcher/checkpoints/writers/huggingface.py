@@ -30,11 +30,12 @@ def huggingface_tensors(tensors: Mapping[str, Tensor], spec: ModelSpec, *, flax:
 
 def stored_form(export: Export, *, flax: bool) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors by their stored names, and the config."""
-    folded = export.with_shift_folded()
+    folded = export.with_embedding_bias_folded()
     tensors = huggingface_tensors(folded.tensors, folded.spec, flax=flax)
     # transformers rounds every tensor to the config's type as it loads.
     types = {export.type_of(tensor).name for tensor in tensors.values()}
-    config = huggingface_values(folded.spec, export.end_tokens, types.pop() if len(types) == 1 else "float32")
+    dtype = types.pop() if len(types) == 1 else "float32"
+    config = huggingface_values(folded.spec, export.end_tokens, dtype)
     return tensors, config | _other_token_ids(export)
 
 

@@ -27,11 +27,11 @@ log = logging.getLogger(__name__)
 
 def check(export: Export) -> None:
     spec = export.spec
+    has_usual_mlp = spec.mlp_width == 4 * spec.width and spec.activation == "gelu_tanh"
     lacks = {
         f"{spec.family}'s layers": spec.family != "gpt-j",
         "local or unscaled attention": spec.family == "gpt-j" and (any(spec.windows) or not spec.scaled_attention),
-        "another MLP than 4 times the width with the tanh GELU": (spec.mlp_width, spec.activation)
-        != (4 * spec.width, "gelu_tanh"),
+        "another MLP than 4 times the width with the tanh GELU": not has_usual_mlp,
         "another norm epsilon than 1e-5": spec.norm_epsilon != 1e-5,
     }
     export.require("mesh-transformer-jax", FLOAT_TYPES, lacks)
@@ -45,7 +45,9 @@ def check(export: Export) -> None:
 
 
 def write(export: Export, folder: Path) -> None:
-    spec, tensors, step = export.spec, dict(export.tensors), export.step or 0
+    spec = export.spec
+    tensors = dict(export.tensors)
+    step = export.step or 0
     shards = export.shards or max(script_shard_counts(spec))
     embedding = tensors["embedding.weight"]
     tensors.setdefault("head.weight", embedding)
@@ -71,6 +73,7 @@ def _constant(beside: Tensor, values: np.ndarray) -> Tensor:
 
 
 def _share(name: str, tensor: Tensor, merge: Merge, shard: int, shards: int, usual: np.dtype) -> Tensor:
+    """One shard's part of a tensor. `usual` is the type of the matrices."""
     if merge == "first":
         # The other shards' norms never learn. The original tells a norm by that, and would take copies for a sum.
         untrained = np.full(tensor.shape, 1 if name.endswith(".weight") else 0, tensor.dtype)
@@ -80,14 +83,16 @@ def _share(name: str, tensor: Tensor, merge: Merge, shard: int, shards: int, usu
         # Equal parts, as training leaves them, where dividing is exact. In the matrices' type, where that is.
         is_even = np.array_equal((whole / shards).astype(np.float64) * shards, whole)
         part = whole / shards if is_even else whole
-        part = part.astype(usual) if np.array_equal(part.astype(usual).astype(np.float32), part) else part
+        narrow = part.astype(usual)
+        if np.array_equal(narrow.astype(np.float32), part):
+            part = narrow
         return _constant(tensor, part if is_even or shard == 0 else np.zeros_like(part))
     size = tensor.shape[merge] // shards
-    return tensor[*[slice(None)] * merge, slice(shard * size, (shard + 1) * size)]
+    return tensor.sliced(merge, shard * size, (shard + 1) * size)
 
 
 def _write_shards(export: Export, folders: list[Path], shares: dict[str, list[Tensor]]) -> None:
-    """All the shards go on together, so that a matrix is read once and not once for each."""
+    """Writes all the shards together, so that a matrix is read once and not once for each."""
     leaves = {f"{name} of shard {shard}": leaf for name, own in shares.items() for shard, leaf in enumerate(own)}
     contents = zip(leaves.values(), export.chunks(leaves), strict=True)
     for folder in folders:

@@ -24,7 +24,8 @@ def write(export: Export, folder: Path) -> None:
     tensors, config = stored_form(export, flax=True)
     folder.mkdir()
     for (name, tensor), chunks in zip(tensors.items(), export.chunks(tensors), strict=True):
-        dtype, row = export.type_of(tensor), 0
+        dtype = export.type_of(tensor)
+        row = 0
         for chunk in chunks:
             if row == 0:
                 array = tensorstore.open(

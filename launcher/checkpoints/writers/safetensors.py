@@ -19,11 +19,14 @@ def write(export: Export, folder: Path) -> None:
     stored, config = stored_form(export, flax=False)
     # The widest first, so that each is aligned for its type.
     tensors = dict(sorted(stored.items(), key=lambda item: -export.type_of(item[1]).itemsize))
-    codes, end = {dtype: code for code, dtype in DTYPES.items()}, 0
+    codes = {dtype: code for code, dtype in DTYPES.items()}
+    end = 0
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     for name, tensor in tensors.items():
-        start, end = end, end + math.prod(tensor.shape) * export.type_of(tensor).itemsize
-        entries[name] = {"dtype": codes[export.type_of(tensor)], "shape": tensor.shape, "data_offsets": [start, end]}
+        dtype = export.type_of(tensor)
+        start = end
+        end += math.prod(tensor.shape) * dtype.itemsize
+        entries[name] = {"dtype": codes[dtype], "shape": tensor.shape, "data_offsets": [start, end]}
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
     folder.mkdir()
