@@ -16,6 +16,9 @@ from launcher.preflight.admission import plan_run
 from launcher.preflight.planning import Planning
 from launcher.preflight.stages import Preflight
 from tests.command import launch
+from tests.tiny import TOKENS
+
+GPT2_YAML = f"family: gpt2\nlayers: 2\nheads: 4\nwidth: 48\nvocab_size: {TOKENS}\ncontext: 96\n"
 
 
 def opened(config, **options):

@@ -180,7 +180,7 @@ def test_a_matrix_is_read_once_however_many_devices_share_it(tmp_path, monkeypat
 
     monkeypatch.setattr(PinnedFile, "read", counted)
     launcher.load(folder, devices="cpu:4", mesh="model:4")
-    assert sum(sizes) < 1.05 * (folder / "pytorch_model.bin").stat().st_size
+    assert 0.9 < sum(sizes) / (folder / "pytorch_model.bin").stat().st_size < 1.05
 
 
 def test_copies_have_one_digest_and_any_other_value_changes_it(tmp_path):

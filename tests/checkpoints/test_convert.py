@@ -212,6 +212,7 @@ def test_a_disk_that_fills_in_the_last_bytes_of_a_gguf_leaves_the_earlier_one(ti
             [*command, "--overwrite"], env=environment(), capture_output=True, check=False,
             preexec_fn=partial(resource.setrlimit, resource.RLIMIT_FSIZE, (len(whole) - missing,) * 2),
         )  # fmt: skip
+        assert b"File too large" in result.stderr
         assert (result.returncode, list(tmp_path.iterdir()), output.read_bytes()) == (1, [output], whole)
 
 
@@ -252,7 +253,8 @@ def test_a_file_that_is_added_during_converting_is_kept(tiny, tmp_path):
     output = converted(tiny, tmp_path / "out", "safetensors")
     script = "import os, sys; os.fsync = lambda _: open(sys.argv[-2] + '/notes', 'w').close()\n"
     start = [sys.executable, "-c", script + "from launcher.cli.app import main; main()"]
-    launch("convert", "--config", tiny, "--to", "orbax", "--output", output, "--overwrite", start=start, status=2)
+    arguments = ("convert", "--config", tiny, "--to", "orbax", "--output", output, "--overwrite")
+    assert "did not write notes" in launch(*arguments, start=start, status=2).stderr
     assert (output / "notes").exists() and (output / "model.safetensors").exists()
 
 

@@ -14,7 +14,7 @@ import pytest
 from launcher import InputError
 from launcher.checkpoints.containers import Checkpoint
 from launcher.checkpoints.folders import PlainFolder
-from launcher.checkpoints.formats import mtj_shards
+from launcher.checkpoints.formats import mtj_shards, tf_bundle
 from tests.command import SHARED, launch, records, refusal
 from tests.opening import check_predictions, converted, headers, needs_orbax, opened, packed_flax, without_weights
 from tests.originals import NEO_2_7B, damaged_versions, flax_tree, save_as_gpt_neo, write_bundle, write_json
@@ -179,7 +179,7 @@ def test_damaged_headers_are_refused_or_stay_in_bounds(tmp_path, kind):
             assert all(tensor.read().shape == tensor.shape for tensor in tensors.values())
         except InputError:
             refused += 1
-    assert refused > 60
+    assert 60 < refused < 600
 
 
 @pytest.mark.parametrize(
@@ -197,9 +197,10 @@ def test_remote_checkpoints(tmp_path, storage, scheme, kind):
         make_tiny(tmp_path / "source", "gptj" if kind == "mtj" else "gpt_neo", vocab=2000),
         tmp_path / "bucket/run",
     )
-    save_as_gpt_neo(tiny, folder) if kind == "bundle" else converted(
-        tiny, folder, kind, *["--shards", 2] * (kind == "mtj")
-    )
+    if kind == "bundle":
+        save_as_gpt_neo(tiny, folder)
+    else:
+        converted(tiny, folder, kind, *["--shards", 2] * (kind == "mtj"))
     url = f"{storage.address}/bucket/run" if scheme == "http" else f"{scheme}://bucket/run"
     arguments = ("--prompts", "-", "--temperature", 0, "--max-new-tokens", 1, "--logprobs")
     remote, local = (
@@ -210,3 +211,18 @@ def test_remote_checkpoints(tmp_path, storage, scheme, kind):
     if kind == "bundle":  # half of it is the optimiser's
         assert storage.sent < 0.6 * sum(path.stat().st_size for path in folder.iterdir())
     assert "no weights" in refusal("predict", "--config", tiny, "--checkpoint", f"{url}s", "a", **storage.settings)
+
+
+def test_a_bundle_index_that_is_wrong_under_its_checksums(tiny, tmp_path, monkeypatch):
+    """A flipped bit never gets past a block's checksum, so this takes that check away."""
+    write_bundle(tmp_path / "model", list(tiny.tensors.items())[:3])
+    require = tf_bundle.require
+    monkeypatch.setattr(tf_bundle, "require", lambda holds, why: "checksum" in why or require(holds, why))
+    refused = 0
+    for _ in damaged_versions(tmp_path / "model.index", 1500):
+        try:
+            weights = [each for each in headers(tmp_path / "model.index").values() if each.dtype == "float32"]
+            assert all(tensor.read().shape == tensor.shape for tensor in weights)
+        except InputError:
+            refused += 1
+    assert 300 < refused < 1500

@@ -77,6 +77,7 @@ def test_only_the_needed_files_are_fetched_and_only_once(hub):
 def test_a_bad_prompt_or_the_doctor_fetches_no_weights(hub):
     assert "--truncate" in refusal("predict", "--config", "owner/tiny", "x" * 200, **hub.settings)
     assert "not downloaded" in launch("doctor", "--config", "owner/tiny", "checkpoint", "fit", **hub.settings).stdout
+    assert "config.json" in downloaded(hub)
     assert not any(name.endswith(".safetensors") for name in downloaded(hub))
 
 

@@ -1,0 +1,79 @@
+"""Input past a limit is refused in little time and memory."""
+
+import pickle
+import resource
+import struct
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from tests.command import LAUNCH, environment
+
+LARGE = 8 << 30  # as a hole, it takes no disk
+
+
+def capped():
+    resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
+    resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))
+
+
+def sparse(start, end=b""):
+    def write(path):
+        with path.open("wb") as file:
+            file.write(start)
+            file.truncate(LARGE)
+            file.seek(0, 2)
+            file.write(end)
+
+    return write
+
+
+def written(content):
+    return lambda path: path.write_bytes(content)
+
+
+def zipped_pickle(content):
+    def write(path):
+        with zipfile.ZipFile(path, "w") as archive:
+            archive.writestr("model/data.pkl", content)
+
+    return write
+
+
+def doubling_tuples():
+    """An OrderedDict whose key would take 2 ** 99 steps to hash."""
+    return b"\x80\x02ccollections\nOrderedDict\n)" + b"q\x00h\x00\x86" * 99 + b"N\x86\x85\x85R" + pickle.STOP
+
+
+ALIASES = b"a0: &a0 [x]\n" + b"".join(b"a%d: &a%d [*a%d, *a%d]\n" % (n + 1, n + 1, n, n) for n in range(99))
+ZIP_END = struct.pack("<4s4H2LH", b"PK\x05\x06", 0, 0, 1, 1, 3 << 30, 0, 0)
+PAST_A_LIMIT = {
+    "a large config": ("--config", "a.yaml", sparse(b"family: gpt2\n"), "over the limit"),
+    "deep YAML": ("--config", "a.yaml", written(b"a: " + b"[" * 500_000), "nested too deeply"),
+    "deep JSON": ("--config", "a.json", written(b"[" * 500_000), "nested too deeply"),
+    "aliases": ("--config", "a.yaml", written(ALIASES), "alias"),
+    "many layers": ("--config", "a.json", written(b'{"model_type": "gpt2", "n_layer": 1e9}'), "1 to 4,096"),
+    "a large header": ("--checkpoint", "a.bin", sparse(struct.pack("<Q", 3 << 30) + b"{"), "header is over"),
+    "a large directory": ("--checkpoint", "a.bin", sparse(b"PK\x03\x04", ZIP_END), "directory is over"),
+    "a large index": ("--checkpoint", "a.index", sparse(b""), "is over"),
+    "many Flax values": ("--checkpoint", "a.bin", sparse(b"\x81\xa1a\xdd\xff\xff\xff\xff"), "entries"),
+    "deep Flax": ("--checkpoint", "a.bin", written(b"\x81\xa1a" * 100_000), "recursion"),
+    "a slow pickle": ("--checkpoint", "a.bin", zipped_pickle(doubling_tuples()), "state_dict"),
+    "a large tokenizer": ("--tokenizer", "tokenizer.json", sparse(b"{"), "over the limit"),
+    "a large prompt": ("--prompt", "a.txt", sparse(b"a" * 5_000_000), "over the limit"),
+    "a long line": ("--prompts", "a.jsonl", sparse(b"a"), "over the limit"),
+}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap on memory")
+@pytest.mark.parametrize(("option", "name", "write", "words"), PAST_A_LIMIT.values(), ids=PAST_A_LIMIT)
+def test_input_past_a_limit_is_refused_in_little_time_and_memory(tiny, tmp_path, option, name, write, words):
+    write(tmp_path / name)
+    options = {"--config": tiny.folder, option: tmp_path / name}
+    command = [*LAUNCH, "predict", "text", *(word for pair in options.items() for word in pair)]
+    settings = environment()
+    result = subprocess.run(command, env=settings, preexec_fn=capped, capture_output=True, text=True, check=False)
+    (tmp_path / name).unlink()
+    assert (result.returncode, words in result.stderr) == (2, True), result.stderr
