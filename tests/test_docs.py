@@ -132,7 +132,9 @@ def test_every_other_command(named_files):
 
 
 def test_every_python_example(named_files, capsys):
-    for code in (block for page in PAGES for block in blocks(page, "python") if "import launcher" in block):
+    examples = [block for page in PAGES for block in blocks(page, "python") if "import launcher" in block]
+    assert len(examples) >= 3
+    for code in examples:
         exec(code, {})
         assert capsys.readouterr().out
 
@@ -143,8 +145,11 @@ def test_shell_completion():
 
 
 def test_links_lead_somewhere():
+    checked = 0
     for page in [*PAGES, ROOT / "docs/recipes.md"]:
         for name, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
             target = page.parent / name if name else page
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in ["", *(re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings)], name
+            checked += 1
+    assert checked > 20

@@ -74,3 +74,5 @@ def test_a_wheel_predicts_from_outside_the_checkout(tiny, tmp_path):
     script = f"import launcher; assert launcher.__file__.startswith({str(site)!r}); import launcher.__main__"
     result = launch("predict", "--config", tiny, "a", start=[sys.executable, "-c", script], cwd="/", PYTHONPATH=site)
     assert "tokens/s" in result.stderr
+    assert sorted(os.listdir(site / "launcher/server/page")) == ["index.html", "page.css", "page.js"]
+    assert not (site / "benchmarks").exists()

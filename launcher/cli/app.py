@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -50,7 +50,7 @@ def main() -> None:
 
 
 def run_command(command: Callable[[], object]) -> None:
-    """Turns errors into one message and an exit status."""
+    """Runs a command, and turns its errors into one message and an exit status."""
     start_logging()
     status: object = 0
     try:
@@ -69,7 +69,13 @@ def run_command(command: Callable[[], object]) -> None:
     except Exception as error:
         report_error(f"{type(error).__name__}: {error}\nRun again with --verbose to see where.")
         status = 1
-    if status and (jax := sys.modules.get("jax")) and jax.distributed.is_initialized():
+    _exit(status)
+
+
+def _exit(status: object) -> NoReturn:
+    """Ends the process, abruptly where an orderly end would hang or crash."""
+    jax = sys.modules.get("jax")
+    if status and jax and jax.distributed.is_initialized():
         # An orderly end would wait for processes that are gone or still working. The pause lets them report first.
         time.sleep(1)
         os._exit(status if isinstance(status, int) else 1)

@@ -17,7 +17,8 @@ from launcher.options import ModelOptions, RunOptions
 if TYPE_CHECKING:
     from launcher.engine.model import Model
 
-_MOST_RUNS, _ENOUGH_SECONDS = 5, 5.0
+_MOST_RUNS = 5
+_ENOUGH_SECONDS = 5.0
 _GREEDY = {"temperature": 0, "repetition_penalty": 1, "samples": 1, "stop": (), "ignore_eos": True}  # for any model
 
 
@@ -56,18 +57,19 @@ def bench(
         work = replace(standard, prompts=batch) if batch and standard.name == "batch" else standard
         work = work.within(preflight.context)
         rate = work.counted_tokens / _median_seconds(model, work)
-        if as_json:
-            print(json.dumps({**asdict(work), "tokens_per_second": round(rate, 1)}), flush=True)
-        else:
-            print(
-                f"{work.name:<8} {work.prompts:>7} {work.prompt_tokens:>5} {work.new_tokens:>5} {rate:>9.1f}",
-                flush=True,
-            )
+        print(_row(work, rate, as_json), flush=True)
+
+
+def _row(work: Workload, rate: float, as_json: bool) -> str:
+    if as_json:
+        return json.dumps({**asdict(work), "tokens_per_second": round(rate, 1)})
+    return f"{work.name:<8} {work.prompts:>7} {work.prompt_tokens:>5} {work.new_tokens:>5} {rate:>9.1f}"
 
 
 def _median_seconds(model: "Model", work: Workload) -> float:
-    """Greedy, on fresh random tokens each time, with compiling left out."""
-    tokens, times = range(model.vocabulary.real_size), list[float]()
+    """The workload's median time: greedy, on fresh random tokens each time, with compiling left out."""
+    tokens = range(model.vocabulary.real_size)
+    times: list[float] = []
     while len(times) < _MOST_RUNS and sum(times) < _ENOUGH_SECONDS:
         prompts = [random.choices(tokens, k=work.prompt_tokens) for _ in range(work.prompts)]
         started = model.executor.clock()

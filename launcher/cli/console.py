@@ -30,12 +30,13 @@ class _Handler(logging.Handler):
 
 
 def start_logging() -> None:
-    log.handlers, log.propagate = [_Handler()], False
+    log.handlers = [_Handler()]
+    log.propagate = False
     log.setLevel(logging.INFO)
 
 
 def reserve_standard_output() -> None:
-    """For Python's own output. Gloo announces each connection there, which would land among the results."""
+    """Keeps standard output for Python alone. Gloo announces each connection there, among the results."""
     sys.stdout = open(os.dup(1), "w", encoding="utf-8")  # noqa: SIM115 - it lasts as long as the process
     with open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), 1)
@@ -46,7 +47,7 @@ def be_verbose() -> None:
 
 
 def report_error(message: str) -> None:
-    """Call it while handling the error, whose traceback --verbose shows."""
+    """Logs an error's message. Call it while handling the error, whose traceback --verbose shows."""
     log.error("%s", message, exc_info=log.isEnabledFor(logging.DEBUG))
 
 

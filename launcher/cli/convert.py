@@ -14,6 +14,7 @@ from launcher.cli import options as shared
 from launcher.cli.console import log, progress
 from launcher.errors import InputError
 from launcher.options import ModelOptions, RunOptions
+from launcher.util.sizes import format_bytes
 
 if TYPE_CHECKING:
     from launcher.checkpoints.writers.export import Export
@@ -51,11 +52,11 @@ def convert(
     from launcher.preflight.model_files import model_files
     from launcher.preflight.stages import Preflight
     from launcher.util.atomic_write import atomic_write, check_destination
-    from launcher.util.sizes import format_bytes
 
     if shards is not None and to is not Target.mtj:
         raise InputError(f"--shards is for --to mtj, not {to}. Leave it out.")
-    output, writer = output.expanduser(), import_module(f"launcher.checkpoints.writers.{to}")
+    output = output.expanduser()
+    writer = import_module(f"launcher.checkpoints.writers.{to}")
     options = ModelOptions(config, checkpoint, step, revision, tokenizer, adapter, generation_config)
     preflight = Preflight(options, RunOptions())
     if any(output.resolve() == Path(text).expanduser().resolve() for text in (config, checkpoint) if text):
@@ -66,18 +67,10 @@ def convert(
     export = _export_of(preflight, output.name, dtype and dtype.lower(), shards)
     writer.check(export)
     check_destination(output, overwrite, model_files(preflight))
-    total = sum(math.prod(tensor.shape) for tensor in export.tensors.values())
-    least = (
-        total * {"float32": 4, "q8_0": 1}.get(dtype, 2)
-        if dtype
-        else sum(each.nbytes for each in export.tensors.values())
-    )
-    if least > (free := shutil.disk_usage(output.parent).free):
-        raise InputError(
-            f"the output needs {format_bytes(least)}, but its disk has {format_bytes(free)}. Name another."
-        )
+    _require_disk_space(export, dtype, output)
 
     log.info("converting %s to %s", preflight.source.checkpoint, to)
+    total = _value_count(export)
     written = 0
     with progress("converting") as report, atomic_write(output, overwrite, require_earlier_output) as temporary:
 
@@ -90,11 +83,31 @@ def convert(
     log.info("wrote %s", output)
 
 
+def _value_count(export: "Export") -> int:
+    return sum(math.prod(tensor.shape) for tensor in export.tensors.values())
+
+
+def _require_disk_space(export: "Export", dtype: str | None, output: Path) -> None:
+    if dtype:
+        value_bytes = {"float32": 4, "q8_0": 1}.get(dtype, 2)
+        needed = _value_count(export) * value_bytes
+    else:
+        needed = sum(tensor.nbytes for tensor in export.tensors.values())
+    free = shutil.disk_usage(output.parent).free
+    if needed > free:
+        raise InputError(
+            f"the output needs {format_bytes(needed)}, but its disk has {format_bytes(free)}. Name another."
+        )
+
+
 def _export_of(preflight: "Preflight", name: str, dtype: str | None, shards: int | None) -> "Export":
+    """What the writer gets. An output head that only repeats the embedding is tied to it again."""
     from launcher.checkpoints.tensor import same_values
     from launcher.checkpoints.writers.export import Export
 
-    spec, tensors, vocabulary = preflight.spec, dict(preflight.tensors), preflight.vocabulary
+    spec = preflight.spec
+    tensors = dict(preflight.tensors)
+    vocabulary = preflight.vocabulary
     tables = (tensors[f"{table}.weight"].transposed() for table in ("head", "embedding"))
     if preflight.config.spec.tied_head and not spec.tied_head and same_values(*tables):
         spec = replace(spec, tied_head=True)

@@ -14,7 +14,7 @@ _UNSAFE_IN_A_LINE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 @dataclass(frozen=True)
 class _ExactNumber:
-    """One that a float would change, such as 1e999 or a long decimal id."""
+    """A number that a float would change, such as 1e999 or a long decimal id."""
 
     text: str
 
@@ -23,7 +23,7 @@ class _ExactNumber:
 
 
 def parse_line(line: str) -> Any:
-    """Raises RecursionError past MOST_LEVELS, and ValueError for what is not JSON."""
+    """The line's value. It raises RecursionError past MOST_LEVELS, and ValueError for what is not JSON."""
     value = json.loads(line, parse_float=_number)
     if line.count("[") + line.count("{") > MOST_LEVELS and _is_too_deep(value):
         raise RecursionError
@@ -31,8 +31,11 @@ def parse_line(line: str) -> Any:
 
 
 def json_line(record: dict[str, Any], *, exact: bool = True) -> str:
-    """Unless `exact`, every number goes through a float."""
-    text = _encoded(record) if exact else json.dumps(record, ensure_ascii=False, default=lambda each: float(each.text))
+    """The record as one line. Unless `exact`, every number goes through a float."""
+    if exact:
+        text = _encoded(record)
+    else:
+        text = json.dumps(record, ensure_ascii=False, default=lambda number: float(number.text))
     return _UNSAFE_IN_A_LINE.sub(lambda match: f"\\u{ord(match[0]):04x}", text) + "\n"
 
 
@@ -45,11 +48,18 @@ def _number(text: str) -> float | _ExactNumber:
 
 
 def _is_too_deep(value: Any) -> bool:
-    level = [value]
+    level = [value]  # the lists and objects at one depth
     for _ in range(MOST_LEVELS):
-        nests = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
-        level = [item for nest in nests for item in nest if isinstance(item, dict | list)]
+        level = [child for parent in level for child in _nested_in(parent)]
     return bool(level)
+
+
+def _nested_in(value: Any) -> list[Any]:
+    """The lists and objects directly inside a value."""
+    if not isinstance(value, dict | list):
+        return []
+    children = value.values() if isinstance(value, dict) else value
+    return [child for child in children if isinstance(child, dict | list)]
 
 
 def _encoded(value: Any) -> str:

@@ -4,7 +4,10 @@ from typing import Annotated
 
 from typer import Option
 
-_MODEL, _RUN, _HOSTS = "Model", "Devices and memory", "Several hosts"
+# The panels of --help.
+_MODEL = "Model"
+_RUN = "Devices and memory"
+_HOSTS = "Several hosts"
 
 CONFIG = Option(
     "--config",

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
-from launcher.cli.prompt_files import Job
+from launcher.cli.jobs import Job
 from launcher.cli.resume import Written, find_written
 from launcher.errors import InputError
 from launcher.preflight.model_files import refuse_model_file
@@ -20,6 +20,8 @@ from launcher.sampling_params import SamplingParams
 
 @dataclass(frozen=True)
 class Output:
+    """Where results go, and what may be done to a file that is there."""
+
     path: Path | None  # None is standard output
     overwrite: bool = False
     resume: bool = False
@@ -31,7 +33,8 @@ class Output:
             if self.overwrite or self.resume:
                 raise InputError("--overwrite and --resume are about a file. Name it with --output.")
             return
-        if self.path.is_dir() or not os.access(self.path if self.path.exists() else self.path.parent, os.W_OK):
+        changed = self.path if self.path.exists() else self.path.parent
+        if self.path.is_dir() or not os.access(changed, os.W_OK):
             raise InputError(f"cannot write --output {self.path}. Name a file in a folder that exists and is yours.")
         if self.path.is_file():
             files = ("/dev/stdin" if str(path) == "-" else path for path in inputs)
@@ -43,7 +46,7 @@ class Output:
 
     @property
     def can_be_resumed(self) -> bool:
-        """Not so a pipe or a device."""
+        """Whether the output is a regular file, and not a pipe or a device."""
         return self.path is not None and (self.path.is_file() or not self.path.exists())
 
     def find_written(self, jobs: Iterable[Job], params: SamplingParams) -> Written:
@@ -53,6 +56,7 @@ class Output:
 
     @contextlib.contextmanager
     def opened(self, written: Written) -> Iterator[TextIO]:
+        """The output, open for appending after the whole results that it holds."""
         if self.path is None:
             if isinstance(sys.stdout, io.TextIOWrapper):
                 sys.stdout.reconfigure(encoding="utf-8")
@@ -60,12 +64,17 @@ class Output:
             return
         with self.path.open("a", encoding="utf-8", newline="") as file:
             if self.path.is_file():
-                try:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    in_use = not self.overwrite and os.fstat(file.fileno()).st_size != written.file_bytes
-                except OSError as error:  # some network file systems have no locks
-                    in_use = isinstance(error, BlockingIOError)
-                if in_use:
+                if not self._claim(file, written):
                     raise InputError(f"another process is writing {self.path}. Let it end, or name another file.")
                 file.truncate(written.whole_bytes)
             yield file
+
+    def _claim(self, file: TextIO, written: Written) -> bool:
+        """Locks the file. Returns False if another process holds it, or has written to it since we read it."""
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        except OSError:  # some network file systems have no locks
+            return True
+        return self.overwrite or os.fstat(file.fileno()).st_size == written.file_bytes

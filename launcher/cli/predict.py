@@ -11,7 +11,9 @@ from launcher.cli import options as shared
 from launcher.options import ModelOptions, RunOptions
 from launcher.sampling_params import DEFAULT_NEW_TOKENS, DEFAULT_TEMPERATURE, SamplingParams
 
-_input, _sampling, _result = (partial(Option, rich_help_panel=panel) for panel in ("Prompts", "Sampling", "Results"))
+_input = partial(Option, rich_help_panel="Prompts")
+_sampling = partial(Option, rich_help_panel="Sampling")
+_result = partial(Option, rich_help_panel="Results")
 
 
 class Format(StrEnum):
@@ -52,7 +54,7 @@ def predict(
     stop: Annotated[list[str] | None, _sampling(metavar="TEXT", help="End before this text. May be repeated.")] = None,
     ignore_eos: Annotated[bool, _sampling("--ignore-eos", help="Go on past end-of-text.")] = False,
     no_speculation: Annotated[
-        bool, _sampling("--no-speculation", help="Make no guesses. Results are the same, and take less memory.")
+        bool, _sampling("--no-speculation", help="Propose no draft tokens. Results are the same, and take less memory.")
     ] = False,
     logprobs: Annotated[bool, _result("--logprobs", help="Add each token's log-probability.")] = False,
     result_format: Annotated[
@@ -99,5 +101,6 @@ def predict(
     )
     needs_json = bool(prompts or logprobs or resume or (output and output.suffix == ".jsonl"))
     as_json = needs_json if result_format is None else result_format is Format.jsonl
-    destination = Output(None if output is None or str(output) == "-" else output.expanduser(), overwrite, resume)
-    Prediction(preflight, options, destination, as_json).run(text or [], prompt, prompts)
+    path = None if output is None or str(output) == "-" else output.expanduser()
+    prediction = Prediction(preflight, options, Output(path, overwrite, resume), as_json)
+    prediction.run(text or [], prompt, prompts)

@@ -1,10 +1,8 @@
-"""`launch predict`: one run, from its prompts to its closing figures."""
+"""`launch predict`: the stages of one run, from its checks to its last result."""
 
-import contextlib
 import json
 import os
 import sys
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,12 +11,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from launcher.cli.console import log, progress, report_error, reserve_standard_output
+from launcher.cli.generation import generate
+from launcher.cli.jobs import Job, JobList
 from launcher.cli.output import Output
-from launcher.cli.prompt_files import Job, JobList, RawPrompt, read_prompts
+from launcher.cli.prompt_files import RawPrompt, read_prompts
 from launcher.cli.results import JsonPrinter, Printer, TextPrinter, result_keys
 from launcher.cli.resume import Written, agree, can_replay
 from launcher.cli.run_record import RunRecord
-from launcher.engine.sequence import Sequence
+from launcher.cli.terminal import typed_prompts
 from launcher.engine.startup import start_model
 from launcher.errors import InputError, as_flag
 from launcher.mesh.shapes import Work
@@ -36,6 +36,8 @@ _NOWHERE = Output(Path(os.devnull))  # only the first process of a run prints
 
 @dataclass(frozen=True)
 class Prediction:
+    """One run of `launch predict`."""
+
     preflight: Preflight
     options: Mapping[str, Any]  # for generating; None where the user left one out
     output: Output
@@ -70,13 +72,16 @@ class Prediction:
 
     def _run_given(self, prompts: Iterator[RawPrompt]) -> None:
         processor = self.preflight.input_processor(self.params)
-        jobs = JobList(prompts, processor, result_keys(self.params) if self.as_json else ())
+        reserved_keys = result_keys(self.params) if self.as_json else []
+        jobs = JobList(prompts, processor, reserved_keys)
         written = self.output.find_written(jobs, self.params)
         record = None
         if self.as_json and self.output.path and self.output.can_be_resumed:
             record = RunRecord(self.output.path, self.preflight, processor)
-        is_known = not written.results or (record is not None and record.vouches_for(written.first))
+        to_replay = 0
         if written.results:
+            if record is None or not record.vouches_for(written.first):
+                to_replay = len(written.last)
             log.info("resuming: %s has %d of the %d results", self.output.path, written.results, len(jobs))
         if written.results == len(jobs) and not self._group.cluster:
             return
@@ -84,9 +89,10 @@ class Prediction:
             record.weights()  # read now, while the model takes no memory
         model = start_model(self.preflight, jobs.work, (jobs.digest, self.params), progress, self.options)
         weights = record.weights() if record else {}
-        skipped, replayed = model.group.from_first([written.results, 0 if is_known else len(written.last)])
+        skipped, replayed = model.group.from_first([written.results, to_replay])  # process 0 has the file
         if replayed:
-            self._check_by_replaying(model, list(islice(jobs, skipped - replayed, skipped)), jobs.work, written)
+            last_jobs = list(islice(jobs, skipped - replayed, skipped))
+            self._check_by_replaying(model, last_jobs, jobs.work, written)
 
         def write_record(line: str) -> None:
             if record:
@@ -94,14 +100,14 @@ class Prediction:
 
         with self.output.opened(written) as file:
             try:
-                self._complete(model, jobs, file, skipped, write_record)
+                generate(model, self.params, jobs, self._printer(file, jobs, write_record), skipped)
             except KeyboardInterrupt:
                 again = ". Run again with --resume to go on" if self.output.path and self.as_json else ""
                 log.info("\ninterrupted%s", again)
                 raise
 
     def _check_by_replaying(self, model: "Model", jobs: list[Job], work: Work, written: Written) -> None:
-        """For a file that has no record of its run, such as a copy."""
+        """Makes the last results again, for a file that has no record of its run, such as a copy."""
         if not can_replay(self.params):
             log.warning("%s has no record of its run, so its weights and options are not checked", self.output.path)
             return
@@ -118,78 +124,19 @@ class Prediction:
         processor = self.preflight.input_processor(self.params)
         processor.vocabulary.require_tokenizer("typing prompts")
         model = start_model(self.preflight, progress=progress, options=self.options)
-        log.info("Type a prompt. Ctrl-C stops an answer, and Ctrl-D ends.")
+        log.info("Type a prompt. Ctrl-C stops a completion, and Ctrl-D ends.")
         with self.output.opened(Written()) as file:
-            for text in _typed_lines():
+            for text in typed_prompts():
                 try:
-                    self._complete(model, JobList(iter([RawPrompt("prompt", text, {})]), processor), file)
+                    jobs = JobList([RawPrompt("prompt", text, {})], processor)
+                    generate(model, self.params, jobs, self._printer(file, jobs))
                 except InputError as error:
                     report_error(error.message(as_flag))
                 except KeyboardInterrupt:
                     print(file=sys.stderr)
 
-    def _complete(
-        self,
-        model: "Model",
-        jobs: JobList,
-        file: TextIO,
-        skipped: int = 0,
-        on_first: Callable[[str], None] | None = None,
-    ) -> None:
-        processor, count = model.input_processor(self.params), len(jobs) - skipped
-        printer: Printer = (
-            JsonPrinter(file, self.params, on_first)
-            if self.as_json
-            else TextPrinter(file, processor, headed=len(jobs) > 1)
-        )
-        started_jobs: deque[Job] = deque()
-
-        def sequences() -> Iterator[Sequence]:
-            for job in islice(jobs, skipped, None):
-                started_jobs.append(job)
-                yield model.new_sequence(job.tokens, job.sample, processor)
-
-        log.info("generating: %s", _counted(count, "completion"))
-        done = read = made = 0
-        started, compiling = model.executor.clock(), model.executor.compile_seconds
-        # Text that streams to a terminal is its own progress, and a bar would overwrite it.
-        streams = file.isatty() and not self.as_json
-        with contextlib.nullcontext(None) if streams else progress("generating", bar=not file.isatty()) as report:
-            for sequence in model.decode(sequences(), replace(jobs.work, sequences=count)):
-                printer.show(started_jobs[0], sequence)
-                if sequence.finish_reason:
-                    started_jobs.popleft()
-                    done, read, made = done + 1, read + sequence.prompt_length, made + sequence.new_tokens
-                if report:
-                    report((done + (0 if sequence.finish_reason else sequence.cached / sequence.longest)) / count)
-        compiling = model.executor.compile_seconds - compiling
-        seconds = max(model.executor.clock() - started, 1e-6)
-        log.info(
-            "done: %s and %s in %.1f s%s, %.1f %stokens/s",
-            _counted(read, "prompt token"),
-            _counted(made, "new token"),
-            seconds,
-            f" (and {compiling:.1f} s compiling)" if compiling >= 0.05 else "",
-            (made or read) / seconds,
-            "" if made else "prompt ",
-        )
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def _typed_lines() -> Iterator[str]:
-    if sys.stdout.isatty():
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401 - gives input() editing and history
-    while True:
-        try:
-            # input() writes its prompt to standard output, which holds only results when it is a file.
-            print("" if sys.stdout.isatty() else "> ", end="", file=sys.stderr, flush=True)
-            line = input("> " if sys.stdout.isatty() else "")
-        except EOFError:
-            print(file=sys.stderr)
-            return
-        if line.strip():
-            yield line
+    def _printer(self, file: TextIO, jobs: JobList, on_first: Callable[[str], None] | None = None) -> Printer:
+        if self.as_json:
+            return JsonPrinter(file, self.params, on_first)
+        processor = self.preflight.input_processor(self.params)
+        return TextPrinter(file, processor, headed=len(jobs) > 1)

@@ -1,11 +1,8 @@
-"""Reads prompts from the command line and from files, and checks them all before any is run."""
+"""Reads prompts from the command line and from files."""
 
 import contextlib
-import hashlib
 import json
-import pickle
 import sys
-import tempfile
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,62 +13,18 @@ from typing import Any, TextIO
 from launcher.cli.console import log
 from launcher.cli.json_lines import MOST_LEVELS, parse_line
 from launcher.errors import InputError, brief
-from launcher.mesh.shapes import Work
-from launcher.tokenizer.input_processor import MOST_PROMPT_CHARACTERS, InputProcessor
+from launcher.tokenizer.input_processor import MOST_PROMPT_CHARACTERS
 
-_PROMPTS_BETWEEN_REPORTS = 50_000
 _MOST_LINE_CHARACTERS = 8 * MOST_PROMPT_CHARACTERS
 
 
 @dataclass(frozen=True)
 class RawPrompt:
+    """A prompt as the user gave it, before it is checked."""
+
     origin: str  # where the user will find it
     prompt: object
-    extras: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Job:
-    """One completion to make."""
-
-    number: int  # of the prompt, from 1
-    sample: int
-    tokens: list[int]
-    extras: dict[str, Any]
-
-
-class JobList:
-    """Checked prompts, kept in a temporary file: any number takes the same memory, and a pipe is read once."""
-
-    def __init__(
-        self, prompts: Iterator[RawPrompt], processor: InputProcessor, reserved_keys: Sequence[str] = ()
-    ) -> None:
-        self._file = tempfile.SpooledTemporaryFile(1 << 20)  # noqa: SIM115 - it lives as long as the list
-        self._samples, self._prompts, longest = processor.params.samples, 0, 0
-        digest = hashlib.sha256()
-        for raw in prompts:
-            try:
-                tokens = processor.encode(raw.prompt)
-                for key in raw.extras.keys() & reserved_keys:
-                    raise InputError(f"the key {key!r} would clash with the result's own. Rename it.")
-            except InputError as error:
-                raise InputError(f"{raw.origin}: ", *error.parts) from None
-            digest.update(str(tokens).encode())
-            pickle.dump((tokens, raw.extras), self._file)
-            self._prompts, longest = self._prompts + 1, max(longest, len(tokens))
-            if self._prompts % _PROMPTS_BETWEEN_REPORTS == 0:
-                log.info("checked %s prompts", f"{self._prompts:,}")
-        self.work = Work(len(self), processor.longest(longest), processor.params.logprobs)
-        self.digest = digest.hexdigest()
-
-    def __len__(self) -> int:
-        return self._prompts * self._samples
-
-    def __iter__(self) -> Iterator[Job]:
-        self._file.seek(0)
-        for number in range(1, self._prompts + 1):
-            tokens, extras = pickle.load(self._file)
-            yield from (Job(number, sample, tokens, extras) for sample in range(self._samples))
+    extras: dict[str, Any]  # its line's other keys
 
 
 def read_prompts(texts: Sequence[str], text_file: Path | None, lines_file: Path | None) -> Iterator[RawPrompt]:
@@ -80,7 +33,8 @@ def read_prompts(texts: Sequence[str], text_file: Path | None, lines_file: Path 
     if text_file is not None:
         # Editors end a file with a newline, which would have the model start a new paragraph.
         text = read_prompt_file(text_file).removesuffix("\n")
-        if unseen := _unseen_in(text):
+        unseen = _unseen_in(text)
+        if unseen:
             log.warning("%s has %s. The model reads the text as it is", text_file, " and ".join(unseen))
         yield RawPrompt(str(text_file), text, {})
     if lines_file is not None:
@@ -96,7 +50,7 @@ def read_prompt_file(path: Path) -> str:
 
 
 def _unseen_in(text: str) -> list[str]:
-    """What changes the continuation, but does not show in an editor."""
+    """The features of a text that change its continuation, but do not show in an editor."""
     found = {
         "blank lines or spaces at its end": text[-1].isspace(),
         "spaces at the end of a line": " \n" in text.rstrip(),
@@ -109,7 +63,8 @@ def _unseen_in(text: str) -> list[str]:
 def _read_lines(path: Path) -> Iterator[RawPrompt]:
     found = False
     with _opened(path, "--prompts") as file:
-        for number, line in enumerate(iter(partial(file.readline, _MOST_LINE_CHARACTERS), ""), 1):
+        lines = iter(partial(file.readline, _MOST_LINE_CHARACTERS), "")
+        for number, line in enumerate(lines, 1):
             if len(line) == _MOST_LINE_CHARACTERS:
                 raise InputError(f"{path} line {number} is over the limit of {_MOST_LINE_CHARACTERS:,} characters.")
             if line.strip():
@@ -146,9 +101,8 @@ def _checked_text(text: str, origin: str) -> str:
 def _opened(path: Path, option: str, hint: str = "") -> Iterator[TextIO]:
     is_stdin = str(path) == "-"
     try:
-        with open(
-            sys.stdin.fileno() if is_stdin else path.expanduser(), encoding="utf-8-sig", closefd=not is_stdin
-        ) as file:
+        source = sys.stdin.fileno() if is_stdin else path.expanduser()
+        with open(source, encoding="utf-8-sig", closefd=not is_stdin) as file:
             yield file
     except OSError as error:
         raise InputError(f"cannot read {option} {brief(str(path), 300)}: {error.strerror}.{hint}") from None

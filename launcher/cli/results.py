@@ -6,8 +6,8 @@ from dataclasses import fields
 from typing import Any, Protocol, TextIO
 
 from launcher.cli.console import printable
+from launcher.cli.jobs import Job
 from launcher.cli.json_lines import json_line
-from launcher.cli.prompt_files import Job
 from launcher.engine.outputs import Completion
 from launcher.engine.sequence import Sequence
 from launcher.sampling_params import SamplingParams
@@ -17,43 +17,65 @@ _DIM, _PLAIN = "\x1b[2m", "\x1b[0m"
 
 
 class Printer(Protocol):
+    """Writes a run's results to a file, in one format."""
+
+    on_terminal: bool
+
     def show(self, job: Job, sequence: Sequence) -> None:
-        """Called after each step for the oldest draft, until it is finished."""
+        """Prints what is new. It is called after each step for the oldest sequence, until that is finished."""
 
 
 def result_keys(params: SamplingParams) -> list[str]:
-    keys = [field.name for field in fields(Completion) if params.logprobs or not field.name.endswith("logprobs")]
-    return ["sample", *keys] if params.samples > 1 else keys
+    """The keys that a JSON result has, beside those copied from its prompt's line."""
+    keys = [field.name for field in fields(Completion)]
+    if not params.logprobs:
+        keys = [key for key in keys if not key.endswith("logprobs")]
+    if params.samples > 1:
+        keys.insert(0, "sample")
+    return keys
 
 
 def known_part(job: Job, params: SamplingParams) -> dict[str, Any]:
     """The start of a result, which the job alone decides."""
-    return {**job.extras, **({"sample": job.sample} if params.samples > 1 else {}), "prompt_tokens": job.tokens}
+    known = dict(job.extras)
+    if params.samples > 1:
+        known["sample"] = job.sample
+    known["prompt_tokens"] = job.tokens
+    return known
 
 
 class JsonPrinter:
+    """Prints a line for each finished completion. `on_first` gets the first line before it is written."""
+
     def __init__(self, file: TextIO, params: SamplingParams, on_first: Callable[[str], None] | None = None) -> None:
-        self._file, self._params, self._keys = file, params, result_keys(params)
+        self.on_terminal = file.isatty()
+        self._file = file
+        self._params = params
+        self._keys = result_keys(params)
         self._on_first = on_first
 
     def show(self, job: Job, sequence: Sequence) -> None:
-        if sequence.finish_reason:
-            made = {key: value for key, value in vars(sequence.completion()).items() if key in self._keys}
-            line = json_line(known_part(job, self._params) | made)
-            if self._on_first:
-                self._on_first(line)
-                self._on_first = None
-            self._file.write(line)
-            self._file.flush()
+        if not sequence.finish_reason:
+            return
+        generated = {key: value for key, value in vars(sequence.completion()).items() if key in self._keys}
+        line = json_line(known_part(job, self._params) | generated)
+        if self._on_first:
+            self._on_first(line)
+            self._on_first = None
+        self._file.write(line)
+        self._file.flush()
 
 
 class TextPrinter:
     """Streams each continuation. Without a tokenizer it prints token ids."""
 
     def __init__(self, file: TextIO, processor: InputProcessor, *, headed: bool) -> None:
-        self._file, self._tokenizer, self._samples = file, processor.vocabulary.tokenizer, processor.params.samples
-        self._headed, self._on_terminal = headed, file.isatty()
-        self._echo = self._on_terminal and sys.stderr.isatty()
+        self.on_terminal = file.isatty()
+        self._file = file
+        self._tokenizer = processor.vocabulary.tokenizer
+        self._samples = processor.params.samples
+        self._headed = headed
+        self._echo = self.on_terminal and sys.stderr.isatty()
         self._current: Job | None = None
 
     def show(self, job: Job, sequence: Sequence) -> None:
@@ -62,8 +84,10 @@ class TextPrinter:
             self._begin(job)
         text = sequence.release_text()
         if sequence.finish_reason:
-            text += "\n" if self._tokenizer else " ".join(map(str, sequence.completion().tokens)) + "\n"
-        self._file.write(printable(text) if self._on_terminal else text)
+            if self._tokenizer is None:
+                text += " ".join(str(token) for token in sequence.completion().tokens)
+            text += "\n"
+        self._file.write(printable(text) if self.on_terminal else text)
         self._file.flush()
 
     def _begin(self, job: Job) -> None:

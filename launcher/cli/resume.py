@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from launcher.cli.jobs import Job
 from launcher.cli.json_lines import json_line
-from launcher.cli.prompt_files import Job
 from launcher.cli.results import known_part, result_keys
 from launcher.engine.outputs import Completion
 from launcher.errors import InputError
@@ -23,6 +23,8 @@ _LOGPROB_TOLERANCE = 0.01  # other devices round otherwise, by far less
 
 @dataclass(frozen=True)
 class Written:
+    """The results that an output file already holds."""
+
     results: int = 0
     whole_bytes: int = 0  # up to the end of the last whole result
     file_bytes: int = 0
@@ -31,23 +33,34 @@ class Written:
 
 
 def find_written(path: Path, jobs: Iterable[Job], params: SamplingParams) -> Written:
-    """An editor may have added a byte-order mark, blank lines or other line ends."""
-    count, whole_bytes, expected, has_ended = 0, 0, iter(jobs), False
-    first, last = None, deque[dict[str, Any]](maxlen=_REPLAYED)
+    """The results in a file, each checked against its job.
+
+    An editor may have added a byte-order mark, blank lines or other line ends.
+    """
+    expected = iter(jobs)
+    count = 0
+    whole_bytes = 0
+    is_cut_off = False  # whether a line was cut as it was written, which only the last may be
+    first = None
+    last: deque[dict[str, Any]] = deque(maxlen=_REPLAYED)
     with path.open("rb") as file:
         for number, raw in enumerate(file, 1):
-            if not (line := raw.removeprefix(codecs.BOM_UTF8).strip()):
+            line = raw.removeprefix(codecs.BOM_UTF8).strip()
+            if not line:
                 continue
-            job = None if has_ended else next(expected, None)
+            job = None if is_cut_off else next(expected, None)
             result = _parsed(line)
             if job is None or not _belongs(line, result, job, params):
+                at_fault = number - 1 if is_cut_off else number
                 raise InputError(
-                    f"cannot resume: line {number - has_ended} of {path} is not the result of these prompts and "
+                    f"cannot resume: line {at_fault} of {path} is not the result of these prompts and "
                     "options. Use the same ones as before, or another --output."
                 )
-            has_ended = result is None or not raw.endswith(b"\n")  # cut off as it was written
-            if not has_ended:
-                count, whole_bytes, first = count + 1, file.tell(), first or result
+            is_cut_off = result is None or not raw.endswith(b"\n")
+            if not is_cut_off:
+                count += 1
+                whole_bytes = file.tell()
+                first = first or result
                 last.append(result)
         return Written(count, whole_bytes, file.tell(), first, last)
 
@@ -58,15 +71,18 @@ def can_replay(params: SamplingParams) -> bool:
 
 
 def agree(written: Sequence[dict[str, Any]], replayed: Sequence[Completion], params: SamplingParams) -> bool:
-    """Most must, not all: on other devices, a near tie can go the other way."""
+    """Whether most results came out the same again. Not all must: on other devices, a near tie can go the other way."""
+    pairs = zip(written, replayed, strict=False)
+    same = sum(_is_same(result, completion, params) for result, completion in pairs)
+    return 2 * same > len(written)
 
-    def is_same(result: dict[str, Any], completion: Completion) -> bool:
-        if _is_repeatable(params) and result["tokens"] != completion.tokens:
-            return False
-        scores = result.get("prompt_logprobs") or [], completion.prompt_logprobs or []
-        return len(scores[0]) == len(scores[1]) and np.allclose(*scores, rtol=0, atol=_LOGPROB_TOLERANCE)
 
-    return 2 * sum(map(is_same, written, replayed)) > len(written)
+def _is_same(result: dict[str, Any], completion: Completion, params: SamplingParams) -> bool:
+    if _is_repeatable(params) and result["tokens"] != completion.tokens:
+        return False
+    before = result.get("prompt_logprobs") or []
+    now = completion.prompt_logprobs or []
+    return len(before) == len(now) and np.allclose(before, now, rtol=0, atol=_LOGPROB_TOLERANCE)
 
 
 def _is_repeatable(params: SamplingParams) -> bool:

@@ -13,13 +13,16 @@ from launcher.preflight.stages import Preflight
 from launcher.tokenizer.input_processor import InputProcessor
 from launcher.util.atomic_write import atomic_write, start_of
 
-_FORMAT, _MOST_BYTES = 1, 1 << 20
+_FORMAT = 1
+_MOST_BYTES = 1 << 20
 _START = b'{"launch_run": '
 _CHANGE_NO_RESULT = ("no_speculation", "truncate")  # each line has the prompt's tokens, which are checked
 
 
 @dataclass(frozen=True)
 class RunRecord:
+    """The `.FILE.run` record of one results file, as this run would write it."""
+
     results: Path
     preflight: Preflight
     processor: InputProcessor
@@ -30,7 +33,7 @@ class RunRecord:
         return results.with_name(f".{results.name}.run")
 
     def vouches_for(self, first_result: Any) -> bool:
-        """False if there is no record of the file that starts so. Raises if there is one, of another run."""
+        """Whether there is a record of the file that starts so. It raises if that record is of another run."""
         stored = self._stored()
         if stored is None or stored["first_result"] != json_digest(first_result):
             return False
@@ -49,14 +52,14 @@ class RunRecord:
         return True
 
     def weights(self) -> dict[str, Any]:
-        """Weights on the hub or in a bucket are known by their files, which saves reading their values."""
+        """The record's keys for the weights. Remote ones are known by their files, which saves reading them."""
         checkpoint = self.preflight.source.checkpoint
         files = files_digest(checkpoint)
         is_local = not self.preflight.source.is_on_hub and all(isinstance(path, Path) for path in checkpoint.files)
         return {"checkpoint": str(checkpoint), "files": files, "values": self._values if is_local else None}
 
     def write(self, weights: dict[str, Any], first_result: Any) -> None:
-        """The first result ties the record to the file, which someone may later replace."""
+        """Writes the record. The first result ties it to the file, which someone may later replace."""
         record = {
             "launch_run": _FORMAT,
             "first_result": json_digest(first_result),
@@ -64,7 +67,8 @@ class RunRecord:
             "settings": self._settings,
         }
         try:
-            with atomic_write(self.path, overwrite=start_of(self.path, _MOST_BYTES).startswith(_START)) as temporary:
+            is_a_record = start_of(self.path, _MOST_BYTES).startswith(_START)
+            with atomic_write(self.path, overwrite=is_a_record) as temporary:
                 temporary.write_text(json.dumps(record) + "\n")
         except (OSError, InputError):
             log.warning("cannot write %s, so --resume will know less about this run", self.path)
@@ -80,8 +84,10 @@ class RunRecord:
 
     @cached_property
     def _settings(self) -> dict[str, Any]:
-        """Later releases read these keys, so none may change its name or its meaning."""
-        processor, spec, tokenizer = self.processor, self.preflight.spec, self.processor.vocabulary.tokenizer
+        """All else that decides results. Later releases read these keys, so none may change its name or meaning."""
+        processor = self.processor
+        spec = self.preflight.spec
+        tokenizer = processor.vocabulary.tokenizer
         options = {name: value for name, value in asdict(processor.params).items() if name not in _CHANGE_NO_RESULT}
         if options["max_new_tokens"] is None:
             options["max_new_tokens"] = processor.default_new_tokens

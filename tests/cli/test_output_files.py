@@ -112,17 +112,20 @@ def test_no_output_replaces_a_file_of_the_model(tmp_path):
         command = ("plan", "--config", config) if path.parent == config.parent else ("predict", "--config", tiny, "a")
         if path.name != "model-0.safetensors":
             assert "one of the model's files" in refusal(*command, "--output", path, "--overwrite")
-    assert "--overwrite" not in refusal(
-        "predict", "--config", tiny, "a", "--output", tiny.folder / "model-0.safetensors"
-    )
+    message = refusal("predict", "--config", tiny, "a", "--output", tiny.folder / "model-0.safetensors")
+    assert "one of the model's files" in message
+    assert "--overwrite" not in message
     assert {path: path.read_bytes() for path in before} == before
     (tiny.folder / "notes.txt").write_text("mine to replace")
     launch("predict", "--config", tiny, "a", "--output", tiny.folder / "notes.txt", "--overwrite")
+    assert "mine to replace" not in (tiny.folder / "notes.txt").read_text("utf-8")
 
 
 def test_prompts_on_standard_input_are_an_input_too(tiny, tmp_path):
     prompts = write_lines(tmp_path / "in.jsonl", PROMPTS)
     command = [*LAUNCH, "predict", "--config", tiny, "--prompts", "-", "--output", prompts, "--overwrite"]
     with prompts.open() as file:
-        assert subprocess.run(command, stdin=file, env=environment(), capture_output=True, check=False).returncode == 2
+        result = subprocess.run(command, stdin=file, env=environment(), capture_output=True, check=False)
+    assert result.returncode == 2
+    assert b"is also an input" in result.stderr
     assert list(map(json.loads, prompts.read_text().splitlines())) == PROMPTS

@@ -71,7 +71,7 @@ def test_a_prompt_file_loses_only_its_mark_and_its_last_newline(tiny, model, tmp
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--prompt", "absent.txt"], "absent.txt"),
+        (["--prompt", "absent.txt"], "cannot read --prompt 'absent.txt'"),
         (["--prompt", "-"], "is empty"),
         (["--checkpoint", "./absent", "a"], "does not exist"),
         (["--config", "gpt-neo-125", "a"], "Did you mean 'gpt-neo-125m'"),
@@ -85,9 +85,9 @@ def test_a_prompt_file_loses_only_its_mark_and_its_last_newline(tiny, model, tmp
         (["a", "--processes", "2"], "Give all three"),
         (["a", "--devices", "cpu:0"], "names no devices"),
         (["a", "--mesh", "x:2"], "not a mesh"),
-        (["a", "--resume"], "--output"),
+        (["a", "--resume"], "Name it with --output"),
         (["a", "--output", "absent/out.txt"], "cannot write"),
-        (["a", "--logprobs", "--format", "text"], "jsonl"),
+        (["a", "--logprobs", "--format", "text"], "need --format jsonl"),
         ([], "no prompt"),
     ],
 )
@@ -129,7 +129,7 @@ def test_a_file_is_never_overwritten_unasked(tiny, tmp_path):
     prompts, output = write_lines(tmp_path / "in.jsonl", [{"prompt": "a"}]), tmp_path / "notes.txt"
     output.write_text("my notes")
     start = ("predict", "--config", tiny, "--prompts", prompts)
-    assert "--overwrite" in refusal(*start, "--output", output)
+    assert "exists. Add --resume to go on from it, or --overwrite" in refusal(*start, "--output", output)
     assert "cannot resume" in refusal(*start, "--output", output, "--resume")
     assert "also an input" in refusal(*start, "--output", prompts, "--overwrite")
     assert "--truncate" in refusal(*start, "x" * 200, "--output", output, "--overwrite")
@@ -209,9 +209,9 @@ def test_a_terminal_is_asked_for_prompts_and_gets_no_control_codes(tiny):
         os.write(ours, b"x" * 200 + b"\n")
         screen_until(b"--truncate")
         os.write(ours, b"hello\n")
-        answer = screen_until(b"tokens/s").partition(b"--- prompt 1")[2]
-        assert b"\\x1b" in answer
-        assert b"\x1b" not in answer.replace(b"\x1b[2mhello\x1b[0m", b"").partition(b"tokens/s")[0]
+        shown = screen_until(b"tokens/s").partition(b"--- prompt 1")[2]
+        assert b"\\x1b" in shown
+        assert b"\x1b" not in shown.replace(b"\x1b[2mhello\x1b[0m", b"").partition(b"tokens/s")[0]
         while run.poll() is None:  # a Ctrl-D that comes before the line editor starts is lost
             os.write(ours, b"\x04")
             time.sleep(0.2)
@@ -230,7 +230,7 @@ def test_bench_fits_its_work_to_the_model(tiny):
 
 def test_help_imports_nothing_heavy():
     script = "import sys, launcher.cli.app; print(*sys.modules)"
-    assert not {"numpy", "jax", "numba", "tokenizers"} & set(
+    assert not {"numpy", "jax", "numba", "tokenizers", "pydantic", "aiohttp"} & set(
         launch(start=[sys.executable, "-c", script]).stdout.split()
     )
 
