@@ -28,7 +28,8 @@ def read_one_stream(words: np.ndarray) -> int:
 
 @numba.njit(nogil=True)
 def read_four_streams(words: np.ndarray) -> int:
-    total, (first, second, third, fourth) = 0, words.reshape(4, -1)
+    total = 0
+    first, second, third, fourth = words.reshape(4, -1)
     for index in range(len(first)):
         total ^= first[index] ^ second[index] ^ third[index] ^ fourth[index]
     return total

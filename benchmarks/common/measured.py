@@ -27,7 +27,8 @@ def prompt_lines(prompts: list[list[int]]) -> str:
 
 
 def launch(*arguments: object, stdin: str = "") -> Measurement:
-    started, command = time.perf_counter(), [sys.executable, "-c", _GO_BETWEEN, *map(str, arguments)]
+    started = time.perf_counter()
+    command = [sys.executable, "-c", _GO_BETWEEN, *map(str, arguments)]
     result = subprocess.run(command, input=stdin, capture_output=True, text=True, check=False)
     if result.returncode:
         sys.exit(result.stderr)

@@ -49,7 +49,8 @@ def random_tensors(spec: ModelSpec, dtype: type) -> dict[str, Tensor]:
 
 def write_shards(folder: Path, spec: ModelSpec, shards: int) -> Path:
     """A GPT-J, as mesh-transformer-jax's slim checkpoint."""
-    tensors, config = random_tensors(spec, ml_dtypes.bfloat16), read_config(bundled_configs()["gpt-j-6b"])
+    tensors = random_tensors(spec, ml_dtypes.bfloat16)
+    config = read_config(bundled_configs()["gpt-j-6b"])
     mtj.write(Export(spec, tensors, config, None, (), folder.name, 383500, None, shards), folder)
     return folder
 
@@ -60,7 +61,8 @@ def plan_for(spec: ModelSpec, tensors: Mapping[str, Tensor], precision: str, dev
 
 
 def loaded(spec: ModelSpec, tensors: Mapping[str, Tensor], precision: str, device: Device, work: Work) -> Any:
-    plan, group = plan_for(spec, tensors, precision, device, work), ProcessGroup()
+    plan = plan_for(spec, tensors, precision, device, work)
+    group = ProcessGroup()
     vocabulary = Vocabulary(spec.vocab_size, spec.vocab_size, (), None)
     return load_model(
         plan,
@@ -76,7 +78,8 @@ def decode_bytes(model: Any, length: int) -> int:
     """What one token must read: the layers, the head and the cache in view, but no table that is only looked up."""
     import jax
 
-    weights, spec = model.executor.weights, model.executor.spec
+    weights = model.executor.weights
+    spec = model.executor.spec
     in_view = sum(min(length, window or length) for window in spec.windows)
     read = jax.tree.leaves([weights.layers, weights.head or weights.embedding])
     item_bytes = np.dtype(model.executor.kernels.cache_type).itemsize

@@ -40,7 +40,9 @@ def limits(device: Device, rehearse: bool) -> dict[str, object]:
 
     side, repeats = (256, 2) if rehearse else (8192, 20)
     matrix = jax.random.normal(jax.random.key(0), (side, side), jax.numpy.bfloat16)
-    large, total, product = jax.numpy.ones(16 * side * side), jax.jit(lambda x: x.sum()), jax.jit(lambda x: x @ x)
+    large = jax.numpy.ones(16 * side * side)
+    total = jax.jit(lambda x: x.sum())
+    product = jax.jit(lambda x: x @ x)
     reading = seconds_of(lambda: jax.block_until_ready([total(large) for _ in range(repeats)]), 3) / repeats
     multiplying = seconds_of(lambda: jax.block_until_ready([product(matrix) for _ in range(repeats)]), 3) / repeats
     return {"read_GB/s": large.nbytes / reading / 1e9, "bfloat16_TFLOP/s": 2 * side**3 / multiplying / 1e12}
@@ -48,7 +50,8 @@ def limits(device: Device, rehearse: bool) -> dict[str, object]:
 
 def speed(spec: ModelSpec, precision: str, device: Device, workloads: tuple[Workload, ...]) -> dict[str, object]:
     model = loaded(spec, random_tensors(spec, ml_dtypes.bfloat16), precision, device, Work(1, 160))
-    own, chance = model.executor.mesh.devices.flat[0], np.random.default_rng(0)
+    own = model.executor.mesh.devices.flat[0]
+    chance = np.random.default_rng(0)
 
     def peak() -> int | None:
         return (own.memory_stats() or {}).get("peak_bytes_in_use")
@@ -94,7 +97,8 @@ def accuracy(spec: ModelSpec, device: Device) -> dict[str, object]:
         model = loaded(spec, tensors, precision, device, Work(1, spec.context, scoring=True))
         return np.array(model.generate([tokens], max_new_tokens=0, logprobs=True)[0].prompt_logprobs)
 
-    exact, narrow = theirs("float32"), ("bfloat16", "float16")
+    exact = theirs("float32")
+    narrow = ("bfloat16", "float16")
     results = {f"launch {name}": ours(name) for name in ("auto", *narrow)}
     results |= {f"transformers {name}": theirs(name) for name in narrow}
     return {label: float(np.abs(logprobs - exact).mean()) for label, logprobs in results.items()}

@@ -8,9 +8,11 @@ import torch
 from benchmarks.common.random_models import shape_of, transformers_model
 from benchmarks.gpu.ours import WORKLOADS, seconds_of
 
-name, rehearse = sys.argv[1], "--rehearse" in sys.argv
+name = sys.argv[1]
+rehearse = "--rehearse" in sys.argv
 spec = shape_of(name, small=rehearse)
-model, work = transformers_model(spec, "bfloat16", "cpu" if rehearse else "cuda"), WORKLOADS[0].within(spec.context)
+model = transformers_model(spec, "bfloat16", "cpu" if rehearse else "cuda")
+work = WORKLOADS[0].within(spec.context)
 # On a card, a static cache makes `generate` compile its step, with CUDA graphs.
 for label, options in {"plain": {}, "compiled": {"cache_implementation": "static"}}.items():
 

@@ -28,7 +28,8 @@ def llama_logprobs(name: str, precision: str, texts: list[list[int]]) -> tuple[l
 
 
 def largest_difference(name: str) -> float:
-    cases, greedy = RECORDED[name], {"temperature": 0, "ignore_eos": True, "logprobs": True}
+    cases = RECORDED[name]
+    greedy = {"temperature": 0, "ignore_eos": True, "logprobs": True}
     made = launcher.load(name).generate([case["prompt"] for case in cases], max_new_tokens=24, **greedy)
     pairs = (
         zip(each.prompt_logprobs + each.logprobs, case["logprobs"], strict=True)

@@ -21,7 +21,10 @@ from benchmarks.peers.entrants import gguf_of
 from launcher.devices.cpu import usable_cores
 from tests.serving import Server, serving
 
-CLIENTS, REQUESTS, PROMPT_TOKENS, NEW_TOKENS = 16, 48, 32, 64
+CLIENTS = 16
+REQUESTS = 48
+PROMPT_TOKENS = 32
+NEW_TOKENS = 64
 
 
 @contextlib.contextmanager
@@ -32,7 +35,8 @@ def llama_server(program: Path, model: str) -> Iterator[Server]:
     command = [program, "--model", gguf_of(model, "float32"), *map(str, options)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
-            server, status = Server(process, port), None
+            server = Server(process, port)
+            status = None
             while status != 200 and process.poll() is None:
                 time.sleep(0.2)
                 with contextlib.suppress(ConnectionError):
@@ -44,12 +48,15 @@ def llama_server(program: Path, model: str) -> Iterator[Server]:
 
 async def load(url: str, prompts: list[list[int]]) -> tuple[list[str], list[float]]:
     """Each client sends its next request when its last one ends. Gives the texts, and the times to a first token."""
-    texts, waits, waiting = [""] * len(prompts), [], iter(enumerate(prompts))
+    texts = [""] * len(prompts)
+    waits = []
+    waiting = iter(enumerate(prompts))
     options = {"max_tokens": NEW_TOKENS, "temperature": 0, "ignore_eos": True, "stream": True}
 
     async def client(session: aiohttp.ClientSession) -> None:
         for index, prompt in waiting:
-            started, arrivals = time.perf_counter(), []
+            started = time.perf_counter()
+            arrivals = []
             async with session.post(f"{url}/v1/completions", json={"prompt": prompt, **options}) as response:
                 async for line in response.content:
                     if line.startswith(b"data: {"):
@@ -70,9 +77,12 @@ def main() -> None:
     parser.add_argument("--llama-server", type=Path, help="the program, compiled for this machine")
     parser.add_argument("--rounds", type=int, default=4)
     arguments = parser.parse_args()
-    model, tokens = launcher.load(arguments.model, devices="cpu"), token_stream(arguments.text, arguments.model)
+    model = launcher.load(arguments.model, devices="cpu")
+    tokens = token_stream(arguments.text, arguments.model)
     greedy = {"max_new_tokens": NEW_TOKENS, "temperature": 0, "ignore_eos": True}
-    seconds, waits, same = defaultdict(list), defaultdict(list), defaultdict(list)
+    seconds = defaultdict(list)
+    waits = defaultdict(list)
+    same = defaultdict(list)
     with contextlib.ExitStack() as stack:
         servers = {"launch serve": stack.enter_context(serving(arguments.model, "--devices", "cpu"))}
         if arguments.llama_server:

@@ -38,7 +38,8 @@ def takes_part(entrant: Entrant, work: Workload) -> bool:
 
 
 def start_cells(entrant: Entrant, prompt: list[int]) -> list[str]:
-    path, starts = entrant.converted(), []
+    path = entrant.converted()
+    starts = []
     for _ in range(3):
         started = time.perf_counter()
         with entrant.running(path) as ask:
@@ -55,16 +56,19 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
 
-    tokens, limits = token_stream(arguments.text, arguments.model), Limits()
+    tokens = token_stream(arguments.text, arguments.model)
+    limits = Limits()
     field = field_for(arguments.model, arguments.precision)
     seconds: dict[tuple[Entrant, Workload], list[float]] = defaultdict(list)
-    bandwidths, agreeing = [], defaultdict(list)
+    bandwidths = []
+    agreeing = defaultdict(list)
     with contextlib.ExitStack() as stack:
         asks = {entrant: stack.enter_context(entrant.running(entrant.converted())) for entrant in field}
         # Engines take turns, since a shared machine's bandwidth drifts. Round 0 warms them up.
         for round_number in range(arguments.rounds + 1):
             for work in COLUMNS:
-                prompts, ours = [list(islice(tokens, work.prompt_tokens)) for _ in range(work.prompts)], None
+                prompts = [list(islice(tokens, work.prompt_tokens)) for _ in range(work.prompts)]
+                ours = None
                 bandwidths.append(limits.bandwidth())
                 for entrant in (entrant for entrant in field if takes_part(entrant, work)):
                     time.sleep(0.2)  # until the last engine's threads stop spinning

@@ -10,7 +10,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-TEMPERATURE, TOP_P, BATCH = 0.9, 0.9, 16
+TEMPERATURE = 0.9
+TOP_P = 0.9
+BATCH = 16
 DRAFT_TOKENS = 7  # for the peers' own lookup
 
 Prompts = list[list[int]]
@@ -133,7 +135,8 @@ def openvino_refilling(setup: Setup) -> Generate:
     import openvino_genai
 
     scheduler = openvino_genai.SchedulerConfig()
-    scheduler.cache_size, scheduler.max_num_seqs = 2, BATCH
+    scheduler.cache_size = 2
+    scheduler.max_num_seqs = BATCH
     loaded = openvino_genai.ContinuousBatchingPipeline(setup.model, scheduler, "CPU", _openvino_settings(setup))
 
     def generate(job: Job) -> Prompts:
@@ -153,7 +156,9 @@ def llama_cpp(setup: Setup) -> Generate:
     llama.llama_backend_init()
     loaded = llama.llama_model_load_from_file(setup.model.encode(), llama.llama_model_default_params())
     size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(loaded))
-    batch, contexts, lookup = llama.llama_batch_init(2048, 0, 1), {}, LlamaPromptLookupDecoding(3, DRAFT_TOKENS)
+    batch = llama.llama_batch_init(2048, 0, 1)
+    contexts = {}
+    lookup = LlamaPromptLookupDecoding(3, DRAFT_TOKENS)
     sampler = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
     for stage in (
         llama.llama_sampler_init_temp(TEMPERATURE),
@@ -163,11 +168,15 @@ def llama_cpp(setup: Setup) -> Generate:
         llama.llama_sampler_chain_add(sampler, stage)
 
     def step(context: object, runs: Prompts, start: int, sampled: bool, wanted: int = 1) -> list[int]:
-        row, rows = 0, []
+        row = 0
+        rows = []
         for sequence, run in enumerate(runs):
             for offset, token in enumerate(run):
-                batch.token[row], batch.pos[row], batch.logits[row] = token, start + offset, offset >= len(run) - wanted
-                batch.n_seq_id[row], batch.seq_id[row][0] = 1, sequence
+                batch.token[row] = token
+                batch.pos[row] = start + offset
+                batch.logits[row] = offset >= len(run) - wanted
+                batch.n_seq_id[row] = 1
+                batch.seq_id[row][0] = sequence
                 row += 1
             rows += range(row - wanted, row)
         batch.n_tokens = row
@@ -194,10 +203,12 @@ def llama_cpp(setup: Setup) -> Generate:
         shape = len(job.prompts), length + job.count
         if shape not in contexts:
             options = llama.llama_context_default_params()
-            options.n_seq_max, options.n_ctx = shape[0], shape[0] * -(-shape[1] // 256) * 256
+            options.n_seq_max = shape[0]
+            options.n_ctx = shape[0] * -(-shape[1] // 256) * 256
             options.n_threads = options.n_threads_batch = setup.threads
             contexts[shape] = llama.llama_init_from_model(loaded, options)
-        llama.llama_memory_clear(llama.llama_get_memory(context := contexts[shape]), False)
+        context = contexts[shape]
+        llama.llama_memory_clear(llama.llama_get_memory(context), False)
         steps = [step(context, job.prompts, 0, job.sampled)]
         if setup.speculates:
             return [speculate(context, job.prompts[0] + steps[0], shape[1])[length:]]
@@ -213,7 +224,8 @@ def llama_cpp_scoring(setup: Setup) -> Callable[[Job], list[float]]:
     import llama_cpp as llama
     import numpy as np
 
-    rounded, options = f"{setup.model}.{setup.precision}", llama.llama_model_quantize_default_params()
+    rounded = f"{setup.model}.{setup.precision}"
+    options = llama.llama_model_quantize_default_params()
     options.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{setup.precision}")
     llama.llama_model_quantize(setup.model.encode(), rounded.encode(), options)
     loaded = llama.Llama(rounded, n_ctx=512, n_threads=setup.threads, n_threads_batch=setup.threads, logits_all=True)
@@ -237,7 +249,8 @@ def serve(engine: str, model: str, threads: str, precision: str, speculates: str
     os.dup2(2, 1)  # engines print
     generate = globals()[engine](Setup(model, int(threads), precision, speculates == "True"))
     for line in sys.stdin:
-        job, started = Job(**json.loads(line)), time.perf_counter()
+        job = Job(**json.loads(line))
+        started = time.perf_counter()
         tokens = generate(job)
         response = {"seconds": time.perf_counter() - started, "tokens": tokens, "peak_bytes": peak_bytes()}
         print(json.dumps(response), file=responses, flush=True)

@@ -62,7 +62,8 @@ class Entrant:
 
     def converted(self) -> object:
         """The model in the form that the engine loads."""
-        model, is_int8 = self.model, self.precision == "int8"
+        model = self.model
+        is_int8 = self.precision == "int8"
         if self.engine.startswith("openvino"):
             export = PEERS / "export/bin/optimum-cli", "export", "openvino", "--task", "text-generation-with-past"
             kind = "int8" if is_int8 else "fp32"
@@ -82,7 +83,8 @@ def gguf_of(model: str, dtype: str) -> Path:
 
 def _once(name: str, *command: Any) -> Path:
     """Runs a converter, whose last argument is the output."""
-    if not (path := PEERS / name).exists():
+    path = PEERS / name
+    if not path.exists():
         partial = path.with_name(f"partial-{name}")
         subprocess.run([*command, partial], env=QUIET, stdout=sys.stderr, check=True)
         partial.rename(path)

@@ -9,6 +9,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.registry import get_model
 
 kind, settings, pairs = json.load(sys.stdin)
-model, started = get_model(kind)(**settings), time.perf_counter()
+model = get_model(kind)(**settings)
+started = time.perf_counter()
 scores = model.loglikelihood([Instance("loglikelihood", {}, tuple(pair), 0) for pair in pairs])
 print(json.dumps([time.perf_counter() - started, scores]))

@@ -11,12 +11,15 @@ from benchmarks.common.measured import launch, prompt_lines
 from benchmarks.peers.engines import Job
 from benchmarks.peers.entrants import Entrant
 
-MODEL, PROMPTS, MOST_TOKENS = "gpt-neo-125m", 200, 128
+MODEL = "gpt-neo-125m"
+PROMPTS = 200
+MOST_TOKENS = 128
 
 
 def main() -> None:
     text = parser_with_text(__doc__).parse_args().text
-    tokenizer, chance = tokenizer_of(MODEL), random.Random(0)
+    tokenizer = tokenizer_of(MODEL)
+    chance = random.Random(0)
     encoded = [tokenizer.encode(passage).ids for passage in passages(text)[: PROMPTS + 20]]
     prompts = [tokens[: chance.randint(4, len(tokens))] for tokens in encoded]
     warm_up, prompts = prompts[:20], prompts[20:]
@@ -24,7 +27,8 @@ def main() -> None:
     ends = [token for token in tokens if "\n" in tokenizer.decode([token])] + [tokenizer.token_to_id("<|endoftext|>")]
 
     with tempfile.TemporaryDirectory() as folder:
-        given, made = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
+        given = Path(folder, "in.jsonl")
+        made = Path(folder, "out.jsonl")
         options = "--devices", "cpu", "--temperature", 0, "--stop", "\n", "--max-new-tokens", MOST_TOKENS, "--overwrite"
         for batch in (warm_up, prompts):
             given.write_text(prompt_lines(batch))

@@ -14,33 +14,40 @@ from launcher.devices.cpu import cpu_devices
 from launcher.mesh.shapes import Work
 from launcher.sampling_params import SamplingParams
 
-ROUNDS, TOKENS = 9, 4
+ROUNDS = 9
+TOKENS = 4
 SHAPES = {"gpt-neo-1.3b": np.float32, "gpt-j-6b": ml_dtypes.bfloat16}  # the types that they were released in
 
 
 def measure(model: Any, work: Work, length: int, limits: Limits) -> str:
     processor = model.input_processor(SamplingParams(max_new_tokens=64, temperature=0, no_speculation=True))
-    sequence, scheduler = model.new_sequence([1] * length, 0, processor), model.scheduler(work)
+    sequence = model.new_sequence([1] * length, 0, processor)
+    scheduler = model.scheduler(work)
     scheduler.admit(sequence)
     scheduler.step()
     sequence.cached = max(sequence.cached, length - 1)  # skips minutes of prefill: the cache's values change no timing
     while sequence.new_tokens < 2:
         scheduler.step()
-    rates, bandwidths = [], []
+    rates = []
+    bandwidths = []
     for _ in range(ROUNDS):  # in turns, since a shared machine's bandwidth drifts
         bandwidths.append(limits.bandwidth())
-        before, started = sequence.new_tokens, time.perf_counter()
+        before = sequence.new_tokens
+        started = time.perf_counter()
         while sequence.new_tokens < before + TOKENS:
             scheduler.step()
         rates.append((sequence.new_tokens - before) / (time.perf_counter() - started))
-    rate, bandwidth, read = median(rates), median(bandwidths), decode_bytes(model, length)
+    rate = median(rates)
+    bandwidth = median(bandwidths)
+    read = decode_bytes(model, length)
     return f"{length} | {read / 1e9:.1f} GB | {rate:.2f} | {bandwidth / 1e9:.1f} GB/s | {rate * read / bandwidth:.0%}"
 
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     print("| Shape | Context | Read for a token | Tokens/s | Bandwidth | Share |\n" + "|---" * 6 + "|")
-    limits, (device,) = Limits(), cpu_devices()
+    limits = Limits()
+    (device,) = cpu_devices()
     for name, dtype in SHAPES.items():
         spec = shape_of(name)
         work = Work(1, spec.context)

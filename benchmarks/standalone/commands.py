@@ -18,7 +18,8 @@ from benchmarks.common.measured import Measurement, launch, prompt_lines
 from benchmarks.common.random_models import shape_of, write_shards
 from tests.serving import serving
 
-SMALL, LARGE = "gpt2", "gpt2-medium"
+SMALL = "gpt2"
+LARGE = "gpt2-medium"
 SENTENCE = "Ship {} came in before the storm, and the lighthouse keeper said"
 
 
@@ -82,7 +83,8 @@ def python(_folder: Path) -> None:
 
     print("| Call | Small | Large |\n|---|---|---|")
     row("`load`", *(timed(lambda _, name=name: launcher.load(name)) for name in (SMALL, LARGE)))
-    model, options = launcher.load(SMALL), {"seed": 0, "ignore_eos": True}
+    model = launcher.load(SMALL)
+    options = {"seed": 0, "ignore_eos": True}
     calls = {
         "`generate`, 16 tokens for 1 or 256 prompts": lambda turn, count: model.generate(
             texts(turn, count), max_new_tokens=16, **options
@@ -115,7 +117,8 @@ def growth(folder: Path) -> None:
     for grown, usual in {"prompts": 500, "layers": 28, "shards": 8}.items():
         before, after = (runs(f"{grown}{size}", **{grown: size}) for size in (usual, 10 * usual))
         for command in filter(after.__contains__, before):
-            one, ten = before[command], after[command]
+            one = before[command]
+            ten = after[command]
             ratios = f"{ten.seconds / one.seconds:.1f}x", f"{ten.peak_bytes / one.peak_bytes:.1f}x"
             row(f"{usual} {grown}", command, cell(one), cell(ten), *ratios)
 

@@ -44,7 +44,8 @@ def evict(files: list[Path]) -> None:
 
 def seconds_to_read(files: list[Path]) -> float:
     evict(files)
-    started, buffer = time.perf_counter(), bytearray(1 << 24)
+    started = time.perf_counter()
+    buffer = bytearray(1 << 24)
     for path in files:
         with path.open("rb", buffering=0) as file:
             while file.readinto(buffer):
@@ -54,7 +55,8 @@ def seconds_to_read(files: list[Path]) -> float:
 
 def seconds_to_copy(size: int) -> float:
     """The time to copy into fresh memory, as loading must."""
-    started, piece = time.perf_counter(), np.ones(1 << 28, np.uint8)
+    started = time.perf_counter()
+    piece = np.ones(1 << 28, np.uint8)
     copies = [piece.copy() for _ in range(size >> 28)]
     return (time.perf_counter() - started) * size / (len(copies) << 28)
 
@@ -74,7 +76,8 @@ def seconds_to_duplicate(files: list[Path], copy: Path) -> float:
 def measure(label: str, folder: Path) -> None:
     files = [path for path in folder.rglob("*") if path.is_file()]
     size = sum(path.stat().st_size for path in files)
-    reading, copying = seconds_to_read(files), seconds_to_copy(size)
+    reading = seconds_to_read(files)
+    copying = seconds_to_copy(size)
     for _ in range(2):  # the first run compiles
         evict(files)
         run = launch("predict", "--config", folder, "--devices", "cpu", "--max-new-tokens", 16, "--ignore-eos", "a")

@@ -12,12 +12,14 @@ from benchmarks.common.arguments import parser_with_text
 from benchmarks.common.inputs import token_stream
 from benchmarks.common.measured import launch
 
-MODEL, ROUNDS = "gpt-neo-125m", 15
+MODEL = "gpt-neo-125m"
+ROUNDS = 15
 
 
 def main() -> None:
     text = parser_with_text(__doc__).parse_args().text
-    model, tokens = launcher.load(MODEL, devices="cpu"), token_stream(text, MODEL)
+    model = launcher.load(MODEL, devices="cpu")
+    tokens = token_stream(text, MODEL)
     plain = {"max_new_tokens": 64, "ignore_eos": True, "no_speculation": True}
     ways = {
         "greedy": lambda prompt: model.generate([prompt], temperature=0, **plain),
@@ -27,7 +29,8 @@ def main() -> None:
     seconds = {name: [] for name in ways}
     for _ in range(ROUNDS + 1):
         for name, way in ways.items():
-            prompt, started = list(islice(tokens, 32)), time.perf_counter()
+            prompt = list(islice(tokens, 32))
+            started = time.perf_counter()
             way(prompt)
             seconds[name].append(time.perf_counter() - started)
     greedy = seconds.pop("greedy")

@@ -14,18 +14,26 @@ from benchmarks.common.arguments import parser_with_text
 from benchmarks.common.inputs import token_stream
 from tests.serving import Server, serving
 
-CLIENTS, QUEUE, BURST, SECONDS_BETWEEN_BURSTS = 12, 32, 100, 30
+CLIENTS = 12
+QUEUE = 32
+BURST = 100
+SECONDS_BETWEEN_BURSTS = 30
 SETTINGS = [{"temperature": 0}, {"temperature": 0.9, "seed": 1}, {"temperature": 1, "top_p": 0.8, "seed": 2}]
 MALFORMED = [b"{", b"[]", b'{"prompt": [-1]}', b'{"n": 999}', b'{"best_of": 4}', b"\xff" * 100, b" " * (5 << 20)]
 
 
 class Soak:
     def __init__(self, server: Server, cases: list[tuple[dict, str]], seconds: float) -> None:
-        self.server, self.cases, self.end = server, cases, time.monotonic() + seconds
-        self.url, self.outcomes, self.memory = f"{server.url}/v1/completions", Counter(), []
+        self.server = server
+        self.cases = cases
+        self.end = time.monotonic() + seconds
+        self.url = f"{server.url}/v1/completions"
+        self.outcomes = Counter()
+        self.memory = []
 
     async def ask(self, session: aiohttp.ClientSession) -> None:
-        (body, expected), stream = random.choice(self.cases), random.random() < 0.5
+        (body, expected) = random.choice(self.cases)
+        stream = random.random() < 0.5
         async with session.post(self.url, json=body | {"stream": stream}) as response:
             content = await response.text()
         if response.status != 200:
@@ -62,9 +70,12 @@ def main() -> None:
     parser.add_argument("--model", default="gpt-neo-125m")
     parser.add_argument("--seconds", type=float, default=600)
     arguments = parser.parse_args()
-    model, tokens, cases = launcher.load(arguments.model), token_stream(arguments.text, arguments.model), []
+    model = launcher.load(arguments.model)
+    tokens = token_stream(arguments.text, arguments.model)
+    cases = []
     for settings in SETTINGS * 20:
-        prompt, count = list(islice(tokens, random.choice([3, 20, 60, 300]))), random.choice([1, 8, 30, 60])
+        prompt = list(islice(tokens, random.choice([3, 20, 60, 300])))
+        count = random.choice([1, 8, 30, 60])
         (alone,) = model.generate([prompt], max_new_tokens=count, **settings)
         cases.append(({"prompt": prompt, "max_tokens": count, **settings}, alone.text))
     with serving(arguments.model, "--max-queue", QUEUE) as server:

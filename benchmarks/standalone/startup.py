@@ -32,7 +32,8 @@ def command(*arguments: str) -> Callable[[], object]:
 def mock_tpu_host(root: Path) -> None:
     """A v3-8 with this machine's real processes, since only a TPU host has them searched."""
     for chip in range(4):
-        (entry := root / f"sys/bus/pci/devices/0000:00:0{chip}.0").mkdir(parents=True)
+        entry = root / f"sys/bus/pci/devices/0000:00:0{chip}.0"
+        entry.mkdir(parents=True)
         (entry / "vendor").write_text("0x1ae0")
         (entry / "device").write_text("0x0027")
         (root / "dev").mkdir(exist_ok=True)
