@@ -52,7 +52,7 @@ class Model:
         self.defaults, self.group = defaults, group
         self.proposer = Proposer(executor, plan.draft_model_bytes > 0)
         self._idle: deque[Scheduler] = deque(maxlen=1)  # the last call's, whose cache the next may continue
-        self._chance = random.Random(group.from_first(secrets.randbits(128)))  # every process draws alike
+        self._chance = random.Random(group.broadcast(secrets.randbits(128)))  # every process draws alike
 
     def generate(self, prompts: str | Iterable[Prompt], **options: Any) -> list[Completion]:
         """One completion for each prompt and sample, in order. Options are those of `launch predict`."""

@@ -14,7 +14,7 @@ import numpy as np
 from launcher.checkpoints.identity import files_digest, values_digest
 from launcher.checkpoints.tensor import Tensor
 from launcher.devices.device import Device, summarize
-from launcher.errors import InputError, brief
+from launcher.errors import InputError, Option, Part, brief
 from launcher.mesh.axes import DATA, MODEL
 from launcher.mesh.fit import fitting_plan
 from launcher.mesh.planner import Plan
@@ -34,6 +34,8 @@ if TYPE_CHECKING:
     from launcher.engine.model import Model
 
 log = logging.getLogger(__name__)
+
+_OR_ALONE: tuple[Part, ...] = ("or add ", Option("processes", 1), " to run each alone.")
 
 Progress = Callable[[str], AbstractContextManager[Callable[[float], None]]]
 
@@ -136,8 +138,8 @@ def _plan_together(
     })  # fmt: skip
     if odd := [number for number, each in enumerate(told) if each["job"] != told[0]["job"]]:
         raise InputError(
-            f"process {odd[0]} has another model, other options or other prompts than process 0. Give all the same, "
-            "or add --processes 1 to run each alone."
+            f"process {odd[0]} has another model, other options or other prompts than process 0. Give all the same, ",
+            *_OR_ALONE,
         )
     _require_same_weights(preflight, group)
     hosts = list(dict.fromkeys(each["host"] for each in told))
@@ -155,6 +157,5 @@ def _require_same_weights(preflight: Preflight, group: ProcessGroup) -> None:
     digests = group.gather(values_digest(preflight.spec, preflight.tensors))
     if odd := [number for number, digest in enumerate(digests) if digest != digests[0]]:
         raise InputError(
-            f"process {odd[0]} has other weights than process 0. Give all the same checkpoint, or add --processes 1 to "
-            "run each alone."
+            f"process {odd[0]} has other weights than process 0. Give all the same checkpoint, ", *_OR_ALONE
         )

@@ -18,19 +18,20 @@ Tree = TypeVar("Tree")
 
 class Placement:
     def __init__(self, mesh: Mesh) -> None:
-        self._mesh, self.shards = mesh, mesh.shape[MODEL]
+        self._mesh = mesh
+        self.shards = mesh.shape[MODEL]
         self.own: dict[int, list[jax.Device]] = {}  # this process's devices, by their place on the model axis
         for (_, shard), device in np.ndenumerate(mesh.devices):
             if device.process_index == jax.process_index():
                 self.own.setdefault(shard, []).append(device)
 
     def place(self, make: Callable[[int], Tree]) -> Tree:
-        """`make` gives one shard's blocks. The copies along the data axis share them, on the CPU even in memory."""
+        """Arrays on the mesh, from `make`'s blocks for each shard. On the CPU, replicas share a block's memory."""
         placed: Tree = jax.tree.map(self._stacked, *map(make, self.own))
         return placed
 
     def blocks(self, placed: Tree, shard: int) -> Tree:
-        """The inverse of `place`. On the CPU it copies nothing."""
+        """One shard's blocks: the inverse of `place`. On the CPU it copies nothing."""
 
         def block(array: jax.Array) -> np.ndarray:
             return next(np.asarray(each.data) for each in array.addressable_shards if each.device in self.own[shard])

@@ -18,10 +18,19 @@ def exact_types(arrays: Sequence[np.ndarray]) -> set[str]:
     def every_chunk(holds: Callable[[np.ndarray], bool]) -> bool:
         return all(holds(chunk.astype(np.float32, copy=False)) for array in arrays for chunk in _chunks(array))
 
-    if every_chunk(lambda chunk: not np.bitwise_or.reduce(chunk.view(np.uint32), axis=None) & 0xFFFF):
+    if every_chunk(_fits_bfloat16):
         return {"bfloat16"}
+    return {"float16"} if every_chunk(_fits_float16) else set()
+
+
+def _fits_bfloat16(values: np.ndarray) -> bool:
+    used_bits = np.bitwise_or.reduce(values.view(np.uint32), axis=None)
+    return not used_bits & 0xFFFF
+
+
+def _fits_float16(values: np.ndarray) -> bool:
     with np.errstate(over="ignore"):
-        return {"float16"} if every_chunk(lambda chunk: np.array_equal(chunk.astype(np.float16), chunk)) else set()
+        return np.array_equal(values.astype(np.float16), values)
 
 
 def as_exact_type(array: np.ndarray, dtype: str) -> np.ndarray:
@@ -31,13 +40,13 @@ def as_exact_type(array: np.ndarray, dtype: str) -> np.ndarray:
 
 
 def floating_type(stored: Iterable[np.dtype]) -> str:
-    """One that the kernels read, and that loses nothing of these."""
+    """A type that the kernels read, and that loses nothing of these."""
     names = {dtype.name for dtype in stored}
     return min(names) if names in ({"bfloat16"}, {"float16"}) else "float32"
 
 
 def _chunks(array: np.ndarray) -> Iterator[np.ndarray]:
-    """In memory order, and one row first, since most checks fail at once."""
+    """An array's parts in memory order, and one row first, since most checks fail at once."""
     matrix = np.atleast_2d(array)
     matrix = matrix.T if matrix.strides[0] < matrix.strides[1] else matrix
     yield matrix[:1]

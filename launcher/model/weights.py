@@ -1,4 +1,4 @@
-"""The pytrees that the transformer works on. Shapes are those that one device sees."""
+"""The model's weights, as pytrees. Shapes are those that one device sees."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,46 +21,53 @@ class Linear:
 @register_dataclass
 @dataclass(frozen=True)
 class Embedding:
-    """A matrix [width, entries], which is `centre + spread * linear` where those two are given."""
+    """A matrix [width, entries], which is `mean + std * linear` where those two are given."""
 
     linear: Linear
-    centre: Linear | None = None  # [width, 1]
-    spread: Array | None = None  # [width]
+    mean: Linear | None = None  # [width, 1]
+    std: Array | None = None  # [width]
 
 
 @register_dataclass
 @dataclass(frozen=True)
 class LayerNorm:
-    gain: Array  # [width]
+    scale: Array  # [width]
     bias: Array  # [width]
 
 
 @register_dataclass
 @dataclass(frozen=True)
-class Branch:
-    """What a layer adds to its input: attention, or an MLP."""
-
+class Attention:
     norm: LayerNorm | None
-    inward: Linear  # for attention: this device's queries, then its keys, then its values
-    outward: Linear
-    gain: Array | None  # [1]
+    qkv_proj: Linear  # this device's queries, then its keys, then its values
+    out_proj: Linear
+    scale: Array | None  # [1]: what the output is multiplied by, with rezero
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class Mlp:
+    norm: LayerNorm | None
+    up_proj: Linear
+    down_proj: Linear
+    scale: Array | None  # [1]: what the output is multiplied by, with rezero or macaron
 
 
 @register_dataclass
 @dataclass(frozen=True)
 class Layer:
-    macaron: Branch | None
-    attention: Branch | None
-    mlp: Branch
+    macaron: Mlp | None
+    attention: Attention | None
+    mlp: Mlp
 
 
 @register_dataclass
 @dataclass(frozen=True)
 class Weights:
     embedding: Embedding  # [width, vocabulary]
-    shift: Array | None  # [width], added to every embedding
+    embedding_bias: Array | None  # [width], added to every embedding
     positions: Embedding | None  # [width, context]; absent with rotary positions
-    turns: Array | None  # `rotary_table`; absent with learnt positions
+    rope_cos_sin: Array | None  # [2, context, rotary_dims / 2]; absent with learnt positions
     layers: list[Layer]
     final_norm: LayerNorm | None
     head: Embedding | None  # absent when the embedding serves

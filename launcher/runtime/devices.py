@@ -23,7 +23,8 @@ _SHARED_BELOW = 0.9  # a card with less of its memory free is someone else's too
 
 def start_devices(devices: Sequence[Device], need_bytes: int | None, group: ProcessGroup) -> list[Any]:
     """JAX's own objects for these devices of this host. A program that imported JAX itself keeps its settings."""
-    first, backend = devices[0], devices[0].backend
+    first = devices[0]
+    backend = first.backend
     if backend == "tpu" and sysroot():
         raise DeviceError("LAUNCH_SYSROOT shows another host's TPU, which is never started. Unset it. ", *ON_THE_CPU)
     is_ours = "jax" not in sys.modules
@@ -32,6 +33,8 @@ def start_devices(devices: Sequence[Device], need_bytes: int | None, group: Proc
             os.environ.setdefault(name, value)
     import jax
 
+    from launcher.runtime import jax_internals
+
     RUNTIME.mark_started()
     if is_ours:
         # Naming the backend makes JAX raise its error, where it would otherwise take the CPU.
@@ -39,7 +42,7 @@ def start_devices(devices: Sequence[Device], need_bytes: int | None, group: Proc
         jax.config.update("jax_cpu_enable_async_dispatch", len(devices) > 1)
         if first.platform == "gpu":  # leaves no context on the cards that we do not use
             jax.config.update(f"jax_{backend}_visible_devices", ",".join(str(each.index) for each in devices))
-    if backend == "cpu" and len(devices) > max(1, jax.config.values["jax_num_cpu_devices"]):
+    if backend == "cpu" and len(devices) > max(1, jax_internals.config_values()["jax_num_cpu_devices"]):
         with contextlib.suppress(RuntimeError):  # JAX has started: `_confirmed` says so if it matters
             jax.config.update("jax_num_cpu_devices", len(devices))
     if group.cluster and not jax.distributed.is_initialized():
@@ -50,28 +53,30 @@ def start_devices(devices: Sequence[Device], need_bytes: int | None, group: Proc
         way_on = () if backend == "cpu" else (" ", *ON_THE_CPU)
         raise DeviceError(f"JAX cannot start on {backend}: {error}\n`launch doctor` may say why.", *way_on) from error
     if group.cluster and first.platform == "gpu":  # JAX may have dealt this process only some of the cards
-        devices = [
-            device for device in devices if device.index in {each.local_hardware_id for each in started}
-        ] or devices
+        dealt = {each.local_hardware_id for each in started}
+        devices = [device for device in devices if device.index in dealt] or devices
     return _confirmed(devices, started)
 
 
 def runtime_settings(devices: Sequence[Device], need_bytes: int | None) -> dict[str, str]:
+    """The environment that JAX should start in."""
     if devices[0].platform == "cpu":  # XLA's threads would compete with the kernels'
         return {"PJRT_NPROC": "1"} if uses_cpu_kernels("cpu") else {}
     if devices[0].platform == "tpu":
         return {}
     # JAX would reserve 75% of each card at once. We grow on demand, and on a shared card only to the plan's need.
-    share = 0.95
+    fraction = 0.95
     if need_bytes and any(device.free_bytes < _SHARED_BELOW * device.memory_bytes for device in devices):
-        share = min(share, max(min(_MARGIN * need_bytes, each.free_bytes) / each.memory_bytes for each in devices))
+        needs = [min(_MARGIN * need_bytes, device.free_bytes) / device.memory_bytes for device in devices]
+        fraction = min(fraction, max(needs))
     settings = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     if not os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION"):  # the older name: JAX refuses both at once
-        settings["XLA_CLIENT_MEM_FRACTION"] = f"{share:.4f}"
+        settings["XLA_CLIENT_MEM_FRACTION"] = f"{fraction:.4f}"
     return settings
 
 
 def _confirmed(devices: Sequence[Device], started: list[Any]) -> list[Any]:
+    """The started devices that match the planned ones, in order."""
     platform = devices[0].platform
     by_index = {each.local_hardware_id if platform == "gpu" else n: each for n, each in enumerate(started)}
     found = [by_index.get(device.index) for device in devices]
@@ -88,6 +93,8 @@ def _confirmed(devices: Sequence[Device], started: list[Any]) -> list[Any]:
         if device.backend == "cuda" and each and each.device_kind != device.kind:
             log.warning(
                 "gpu:%d was planned as the %s, but JAX calls it %s. If those differ, set CUDA_DEVICE_ORDER=PCI_BUS_ID",
-                *(device.index, device.kind, each.device_kind),
+                device.index,
+                device.kind,
+                each.device_kind,
             )
     return found

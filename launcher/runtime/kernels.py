@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def choose_kernels(device: Any, precision: str, width: int) -> "Kernels":
-    """For one of JAX's devices."""
+    """The kernels for one of JAX's devices."""
     if uses_cpu_kernels(device.platform):
         from launcher.model.kernels.cpu.calls import CpuKernels
 

@@ -13,6 +13,8 @@ _SECONDS_FOR_PYTHON_TO_END = 5
 
 
 class Runtime:
+    """Knows which process started JAX, and which threads are inside it."""
+
     def __init__(self) -> None:
         self._started_in: int | None = None  # a process id
         self._is_closing = False
@@ -20,7 +22,7 @@ class Runtime:
         os.register_at_fork(after_in_child=self._make_locks)
 
     def _make_locks(self) -> None:
-        """A forked child has none of the threads that held them."""
+        """Makes the locks anew, since a forked child has none of the threads that held them."""
         self._load_lock = threading.Lock()
         self._changed = threading.Condition()
         self._users = 0

@@ -18,13 +18,16 @@ import numpy as np
 from launcher.devices.cluster import TPU_SLICE, Cluster, find_cluster
 from launcher.devices.device import Device
 from launcher.devices.host import Host
-from launcher.errors import DeviceError
+from launcher.errors import DeviceError, Option
 from launcher.options import RunOptions
+from launcher.util.sizes import round_up
 from launcher.util.validation import seconds_setting
 
 log = logging.getLogger(__name__)
 
-_JOIN_SECONDS, _SILENCE_SECONDS = 120, 30
+_JOIN_SECONDS = 120
+_SILENCE_SECONDS = 30
+_WORDS_OF_LOST_CONTACT = ("Gloo", "NCCL", "UNAVAILABLE", "DEADLINE")
 _MESSAGE_UNIT = 4096  # bytes; each length of message compiles once
 
 
@@ -34,7 +37,7 @@ class ProcessGroup:
 
     @classmethod
     def of(cls, run: RunOptions) -> "ProcessGroup":
-        """From the options, or else from Slurm's, Open MPI's or a TPU slice's settings."""
+        """The group that the options name, or else Slurm's, Open MPI's or a TPU slice's settings."""
         if run.processes is not None:
             return cls(Cluster("run", run.processes, run.process_id, run.coordinator) if run.processes > 1 else None)
         found = find_cluster()
@@ -44,8 +47,13 @@ class ProcessGroup:
             return cls()
         if found.process_id is None:
             raise DeviceError(
-                f"this {found.kind} has {found.processes} processes, but nothing says which this one is. Give "
-                "--coordinator, --processes and --process-id."
+                f"this {found.kind} has {found.processes} processes, but nothing says which this one is. Give ",
+                Option("coordinator"),
+                ", ",
+                Option("processes"),
+                " and ",
+                Option("process_id"),
+                ".",
             )
         return cls(found)
 
@@ -54,10 +62,11 @@ class ProcessGroup:
         return self.cluster is None or self.cluster.process_id == 0
 
     def join(self, devices: tuple[Device, ...]) -> None:
-        """Before JAX's backend starts."""
+        """Joins the other processes. Call it before JAX's backend starts."""
         import jax
 
-        cluster, seconds = self.cluster, seconds_setting("LAUNCH_JOIN_SECONDS", _JOIN_SECONDS)
+        cluster = self.cluster
+        seconds = seconds_setting("LAUNCH_JOIN_SECONDS", _JOIN_SECONDS)
         assert cluster is not None
         log.info("joining as process %d of %d, within %g s", cluster.process_id, cluster.processes, seconds)
         # Under Slurm and Open MPI, JAX deals each process one card, which is right only if they share a node.
@@ -95,25 +104,26 @@ class ProcessGroup:
         """Every process's value, which must be JSON, in the order of their ids."""
         if self.cluster is None:
             return [value]
-        from jax.experimental.multihost_utils import process_allgather
+        from launcher.runtime.jax_internals import all_gather
 
         message = json.dumps([self.cluster.process_id, value]).encode()
         with self.watched():
-            units = int(process_allgather(np.int32(len(message) // _MESSAGE_UNIT + 1)).max())
-            messages = process_allgather(np.frombuffer(message.ljust(units * _MESSAGE_UNIT), np.uint8))
-        return [each for _, each in sorted((json.loads(row.tobytes()) for row in messages), key=lambda pair: pair[0])]
+            longest = int(all_gather(np.array(len(message), np.int32)).max())
+            padded = message.ljust(round_up(longest, _MESSAGE_UNIT))
+            rows = all_gather(np.frombuffer(padded, np.uint8))
+        by_id = dict(json.loads(row.tobytes()) for row in rows)
+        return [by_id[process_id] for process_id in sorted(by_id)]
 
-    def from_first(self, value: Any) -> Any:
+    def broadcast(self, value: Any) -> Any:
         return self.gather(value)[0]
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
+        """Turns the failure of a collective into an error that names its cause."""
         try:
             yield
         except (RuntimeError, ValueError) as error:
-            if self.cluster is None or not any(
-                word in str(error) for word in ("Gloo", "NCCL", "UNAVAILABLE", "DEADLINE")
-            ):
+            if self.cluster is None or not any(word in str(error) for word in _WORDS_OF_LOST_CONTACT):
                 raise
             cause = str(error).partition("\n")[0][:200]
             raise DeviceError(f"lost contact with another process of the run: see its own output. ({cause})") from error
@@ -123,14 +133,16 @@ def _give_up(cluster: Cluster, seconds: float) -> None:
     log.error(
         "the %d processes did not all join within %g s. Check that each has started and can reach %s. "
         "LAUNCH_JOIN_SECONDS allows longer.",
-        *(cluster.processes, seconds, cluster.coordinator or "process 0"),
+        cluster.processes,
+        seconds,
+        cluster.coordinator or "process 0",
     )
     sys.stderr.flush()
     os._exit(DeviceError.exit_status)
 
 
 def _is_literal(address: str | None) -> bool:
-    """A host's name may resolve to loopback on the host itself, where the others could not reach it."""
+    """Whether an address needs no lookup. A host's name may resolve to loopback on the host itself."""
     host = (address or "").rpartition(":")[0].strip("[]")
     with contextlib.suppress(ValueError):
         return bool(ipaddress.ip_address(host))
@@ -138,17 +150,14 @@ def _is_literal(address: str | None) -> bool:
 
 
 def _talk_on_the_coordinators_network() -> None:
-    """Gloo would announce the address of this host's name, which is often loopback. JAX has no setting for it."""
-    from jax._src import distributed, xla_bridge
-    from jaxlib import _jax
+    """Gloo would announce the address of this host's name, which is often loopback."""
+    from launcher.runtime import jax_internals
 
-    state = distributed.global_state
-    host, _, port = str(state.coordinator_address).rpartition(":")
+    coordinator = jax_internals.coordinator_address()
+    host, _, port = coordinator.rpartition(":")
     family, *_, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, socket.SOCK_DGRAM) as route:
         route.connect(address)  # sends nothing
         own = route.getsockname()[0]
-    if ipaddress.ip_address(own).is_loopback and not _is_literal(state.coordinator_address):
-        return
-    collectives = _jax.make_gloo_tcp_collectives(state.client, hostname=own)
-    xla_bridge.register_backend_factory("cpu", lambda: xla_bridge.make_cpu_client(collectives), fail_quietly=False)
+    if _is_literal(coordinator) or not ipaddress.ip_address(own).is_loopback:
+        jax_internals.set_gloo_address(own)

@@ -1,4 +1,4 @@
-"""The CPU kernels against plain JAX, on odd sizes and on other processors' code."""
+"""The CPU kernels against the XLA kernels, on odd sizes and on other processors' code."""
 
 import platform
 import re
@@ -25,7 +25,7 @@ BOTH = (lambda: CpuKernels(usable_cores()), XlaKernels)
 def as_linear(kernels, matrix, bias):
     inputs, outputs = matrix.shape
     padded = np.pad(bias, (0, kernels.padded_outputs(outputs) - outputs))
-    weight = kernels.lay_out([((0, 0), matrix)], inputs, outputs, matrix.dtype)
+    weight = kernels.pack([((0, 0), matrix)], inputs, outputs, matrix.dtype)
     return Linear(weight, padded, outputs, STORAGES[matrix.dtype.name])
 
 
@@ -35,16 +35,16 @@ def test_linear_and_look_up(dtype, inputs, outputs):
     random = np.random.default_rng(inputs)
     matrix = random.normal(0, inputs**-0.5, (inputs, outputs)).astype(DTYPES[dtype])
     x, residual, bias = (random.normal(0, 3, s).astype(np.float32) for s in ((20, inputs), (20, outputs), outputs))
-    fast, plain = (
+    fast, xla = (
         (kernels, as_linear(kernels, matrix, bias), jax.jit(kernels.linear, static_argnums=3))
         for kernels in (kind() for kind in BOTH)
     )
     for extras in [(None, None), ("gelu_tanh", residual)]:
         whole = np.asarray(fast[2](x, fast[1], np.int32([20]), *extras))
-        np.testing.assert_allclose(whole, plain[2](x, plain[1], None, *extras), atol=2e-5)
-        for live in range(14):  # every height of tile gives the same bits
+        np.testing.assert_allclose(whole, xla[2](x, xla[1], None, *extras), atol=2e-5)
+        for num_tokens in range(14):  # every height of tile gives the same bits
             np.testing.assert_array_equal(
-                np.asarray(fast[2](x, fast[1], np.int32([live]), *extras))[:live], whole[:live]
+                np.asarray(fast[2](x, fast[1], np.int32([num_tokens]), *extras))[:num_tokens], whole[:num_tokens]
             )
     np.testing.assert_array_equal(jax.jit(fast[0].look_up)(fast[1], np.arange(outputs)), matrix.T.astype(np.float32))
 
@@ -70,13 +70,15 @@ def test_integer_weights_are_within_half_a_step_and_multiply_as_they_read(kind, 
     whole = np.asarray(linear(x, layer, np.int32([20])))
     x_steps = np.add.reduceat(np.abs(x), range(0, inputs, 64), 1).max(1) / 32700
     assert (np.abs(whole - (x @ read + bias)) <= np.outer(x_steps, np.abs(read).sum(0)) / 2 + 1e-3).all()
-    for live in range(14):
-        np.testing.assert_array_equal(np.asarray(linear(x, layer, np.int32([live])))[:live], whole[:live])
+    for num_tokens in range(14):
+        np.testing.assert_array_equal(
+            np.asarray(linear(x, layer, np.int32([num_tokens])))[:num_tokens], whole[:num_tokens]
+        )
 
 
 @pytest.mark.parametrize("native_types", [("bfloat16", "float16"), ("float16",), ("bfloat16",)])
 @pytest.mark.parametrize("storage", STORAGES)
-def test_plain_products_on_every_kind_of_device(native_types, storage):
+def test_xla_products_on_every_kind_of_device(native_types, storage):
     """Exact types keep float32's accuracy, and lossy ones round each operand once. Rows lie outside float16's range."""
     random, storage = np.random.default_rng(0), STORAGES[storage]
     matrix = random.normal(size=(200, 9)).astype(DTYPES.get(storage.name, "f"))
@@ -103,9 +105,9 @@ def test_every_float16_widens_exactly():
 @pytest.mark.parametrize("width", [1, 13, 768])
 def test_normalize(width):
     random = np.random.default_rng(width)
-    x, (gain, bias) = random.normal(5, 30, (7, width)).astype(np.float32), random.normal(size=(2, width)).astype("f")
-    fast, plain = (kind().normalize(x, LayerNorm(gain, bias), 1e-5, np.int32([7])) for kind in BOTH)
-    np.testing.assert_allclose(fast, plain, atol=1e-5)
+    x, (scale, bias) = random.normal(5, 30, (7, width)).astype(np.float32), random.normal(size=(2, width)).astype("f")
+    fast, xla = (kind().normalize(x, LayerNorm(scale, bias), 1e-5, np.int32([7])) for kind in BOTH)
+    np.testing.assert_allclose(fast, xla, atol=1e-5)
 
 
 @pytest.mark.parametrize(("head_dim", "window", "length"), [(5, 1000, 320), (64, 1, 64), (80, 70, 128)])
@@ -125,16 +127,18 @@ def test_attend_over_random_schedules(head_dim, window, length):
             positions += range(filled[slot], filled[slot] + count)
             filled[slot] += count
             starts.append(len(owners))
-        live, spare = len(owners), rows - len(owners)
+        num_tokens, spare = len(owners), rows - len(owners)
         batch = Batch(
             None, np.int32(positions + [0] * spare), np.int32(owners + [slots] * spare),
-            np.int32(starts + [live] * (slots + 1 - len(starts))), np.int32([len(starts) - 1]), None, None,
+            np.int32(starts + [num_tokens] * (slots + 1 - len(starts))), np.int32([len(starts) - 1]), None, None,
         )  # fmt: skip
         qkv = random.normal(0, 1.5, (rows, 3, heads, head_dim)).astype(np.float32)
         results = [attend(qkv, cache, batch, window, 0.4) for attend, cache in zip(attends, caches, strict=True)]
         caches = [cache for _, cache in results]
         for mixed, _ in results[1:]:
-            np.testing.assert_allclose(np.asarray(mixed)[:live], np.asarray(results[0][0])[:live], atol=5e-5)
+            np.testing.assert_allclose(
+                np.asarray(mixed)[:num_tokens], np.asarray(results[0][0])[:num_tokens], atol=5e-5
+            )
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 processors")
@@ -150,7 +154,7 @@ def test_kernels_built_for_another_processor(setup, settings):
     script = f"from launcher.model.kernels.cpu import target\n{setup}\nimport pytest\nraise SystemExit(pytest.main())"
     start = [sys.executable, "-c", script]
     # Attention has the float32 tile too.
-    chosen = "not (another_processor or avx_512 or jax or plain or int8-float32 or look_up and float32)"
+    chosen = "not (another_processor or avx_512 or jax or xla or signature or int8-float32 or look_up and float32)"
     arguments = [__file__, "-q", "--noconftest", "-p", "no:cacheprovider", "-k", chosen]
     result = launch(*arguments, start=start, cwd=ROOT, status=None, JAX_PLATFORMS="cpu", **settings)
     assert result.returncode == 0, result.stdout
@@ -160,9 +164,9 @@ def test_kernels_built_for_another_processor(setup, settings):
 def test_the_integer_tile_compiles_for_avx_512():
     """It names one of that set's instructions itself. The code is only read, since this machine may lack them."""
     script = """
-from launcher.model.kernels.cpu.native import target_machine
-from launcher.model.kernels.cpu.source.build import build_module
-print(target_machine().emit_assembly(build_module("linear_int8", target_machine())))
+from launcher.model.kernels.cpu import llvm, target
+from launcher.model.kernels.cpu.source.build import lower_unit
+print(llvm.Compiler(target.CPU_NAME, target.CPU_FEATURES).assembly(lower_unit("linear_int8")))
 """
     processor = {"NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": "+avx512f,+avx512bw"}
     assert re.search(r"vpmaddwd.*zmm", launch(start=[sys.executable, "-c", script], **processor).stdout)

@@ -27,7 +27,7 @@ from launcher.model.batch import Batch
 from launcher.model.kernels.xla.calls import XlaKernels
 from launcher.model.kv_cache import LayerCache
 from launcher.model.transformer import Transformer
-from launcher.model.weights import Branch, Embedding, Layer, LayerNorm, Linear, Weights
+from launcher.model.weights import Attention, Embedding, Layer, LayerNorm, Linear, Mlp, Weights
 from launcher.options import ModelOptions, RunOptions
 from launcher.preflight.stages import Preflight
 from launcher.runtime.process_group import ProcessGroup
@@ -80,8 +80,8 @@ def test_gpt_j_6b_lowers_for_accelerators(platform, data, shards, rows):
         16384 // shards,
         Embedding(linear(4096, shard_size(spec, "vocab", shards))),
     )
-    attention = Branch(norm, linear(4096, 3 * heads * 256), linear(heads * 256, 4096), None)
-    layer = Layer(None, attention, Branch(None, linear(4096, hidden), linear(hidden, 4096), None))
+    attention = Attention(norm, linear(4096, 3 * heads * 256), linear(heads * 256, 4096), None)
+    layer = Layer(None, attention, Mlp(None, linear(4096, hidden), linear(hidden, 4096), None))
     weights = Weights(table, None, None, array(["model"], 2, 2048, 32), [layer] * 28, norm, table)
     cache = [LayerCache(*[array(["data", "model"], slots, heads, 2048, 256)] * 2)] * 28
     batch = Batch(*(array(["data"], size, dtype=np.int32) for size in (rows, rows, rows, slots + 1, 1, rows, 1)))
@@ -91,7 +91,7 @@ def test_gpt_j_6b_lowers_for_accelerators(platform, data, shards, rows):
         per_row, key = array(["data"], rows), array(["data"], rows, 2, dtype=np.uint32)
         settings = SamplingMetadata(batch.tokens, temperature=per_row, key=key, top_k=per_row, top_p=per_row)
         jitted = executor.jitted_roll(SamplerStages(False, True, True, True, False, True, True))
-        arguments += (settings, batch.runs)
+        arguments += (settings, batch.num_seqs)
     module = jax.export.export(jitted, platforms=[platform])(*arguments)
     assert (module.platforms, module.nr_devices) == ((platform,), data * shards)
     assert module.out_avals[-1].shape[0] == data * slots

@@ -1,6 +1,6 @@
-"""The operations behind the transformer: plain JAX for accelerators, Numba for the CPU.
+"""The operations behind the transformer: XLA's for accelerators, and Numba's for the CPU.
 
-`live` is an int32 [1] count of the leading rows that matter. Results for the other rows are undefined.
+`num_tokens` is an int32 [1] count of the leading rows that matter. Results for the other rows are undefined.
 """
 
 from collections.abc import Callable, Iterable
@@ -30,24 +30,24 @@ ACTIVATIONS: dict[Activation | None, Callable[[Array], Array]] = {
 class Kernels(Protocol):
     spare_rows: int  # a step of up to this many rows costs far less than as many steps
     cache_type: str
-    identity: str  # all about them that a compiled program depends on
+    identity: str  # all about the kernels that a compiled program depends on
 
     def padded_outputs(self, outputs: int) -> int:
         """The length of the bias that goes with a matrix of this many outputs."""
 
-    def lay_out(self, pieces: Pieces, inputs: int, outputs: int, dtype: np.dtype, kept: bool = True) -> np.ndarray:
+    def pack(self, pieces: Pieces, inputs: int, outputs: int, dtype: np.dtype, kept: bool = True) -> np.ndarray:
         """The matrix [inputs, outputs] that has these pieces, and zeros elsewhere. One not `kept` is soon freed."""
 
-    def some_columns(self, layer: Linear, count: int) -> np.ndarray:
+    def sample_columns(self, layer: Linear, count: int) -> np.ndarray:
         """About `count` columns from all over a matrix on the host."""
 
-    def quantize(self, layer: Linear, storage: Storage, centre: np.ndarray, factor: np.ndarray) -> Any:
-        """The arrays that hold (weight - centre) * factor as integers. Both are float32 [inputs]."""
+    def quantize(self, layer: Linear, storage: Storage, means: np.ndarray, factors: np.ndarray) -> Any:
+        """The arrays that hold (weight - means) * factors as integers. Both are float32 [inputs]."""
 
     def empty_cache(self, slots: int, heads: int, length: int, head_dim: int) -> LayerCache: ...
 
     def look_up(self, table: Linear, columns: Array) -> Array:
-        """Float32 [len(columns), inputs], with the inputs padded as the storage pads them."""
+        """A table's columns as float32 [len(columns), inputs], with the inputs padded as the storage pads them."""
 
     def normalize(self, x: Array, norm: LayerNorm, epsilon: float, num_tokens: Array) -> Array: ...
 

@@ -13,6 +13,8 @@ _ALIGNMENT = 128  # JAX copies an array that is not aligned to 64
 
 
 class Arena:
+    """Hands out zeroed arrays from slabs, each of which is freed with its last array."""
+
     def __init__(self) -> None:
         self._free = np.empty(0, np.uint8)
         self._lock = threading.Lock()
@@ -22,5 +24,6 @@ class Arena:
         with self._lock:
             if size > len(self._free):
                 self._free = np.frombuffer(huge_pages(max(size, _SLAB_BYTES)), np.uint8)
-            taken, self._free = self._free[:size], self._free[round_up(size, _ALIGNMENT) :]
+            taken = self._free[:size]
+            self._free = self._free[round_up(size, _ALIGNMENT) :]
         return taken.view(dtype).reshape(shape)

@@ -1,17 +1,9 @@
 """The words of memory that Python, XLA's threads and the worker threads share."""
 
-from launcher.storage import STORAGES
+from launcher.model.kernels.cpu.signatures import SIGNATURES
 
-SYMBOL = "launch_board"
-
-ROUNDINGS = {
-    f"{source.name}_to_{result.name}": (source, result)
-    for source in STORAGES.values()
-    for result in STORAGES.values()
-    if result.group and not source.group
-}
-KERNELS = ("attend", "normalize", "pack", "narrow", "zeros", *(f"linear_{name}" for name in STORAGES), *ROUNDINGS)
-
+SYMBOL = "launch_control_block"
+KERNELS = tuple(signature.name for signature in SIGNATURES)
 MOST_THREADS = 256
 
 # Indices of 64-bit words. Those that threads contend for lie on cache lines of their own.
@@ -21,6 +13,6 @@ TAKEN = 16  # 1 while a job is posted
 SLEEPERS = 32  # workers that wait on the pipe
 KERNEL, JOB = range(48, 50)
 THREADS, STOPPING, PIPE_READ, PIPE_WRITE = range(64, 68)
-SHARES = 80  # each thread's unclaimed items, as first << 32 | end
-ADDRESSES = SHARES + APART * MOST_THREADS  # of each of KERNELS
+QUEUES = 80  # each thread's unclaimed items, as first << 32 | end
+ADDRESSES = QUEUES + APART * MOST_THREADS  # of each of KERNELS
 WORDS = ADDRESSES + len(KERNELS)

@@ -2,17 +2,14 @@
 
 import os
 
-from llvmlite import binding
-
+from launcher.model.kernels.cpu import llvm
 from launcher.storage import Storage
 
 # Numba's own two settings choose another processor, for example one without AVX-512.
-CPU_NAME: str = os.environ.get("NUMBA_CPU_NAME") or binding.get_host_cpu_name()
-CPU_FEATURES: str = os.environ.get(
-    "NUMBA_CPU_FEATURES", "" if "NUMBA_CPU_NAME" in os.environ else binding.get_host_cpu_features().flatten()
-)
-TRIPLE: str = binding.get_process_triple()
-IS_X86 = TRIPLE.startswith("x86_64")
+CPU_NAME: str = os.environ.get("NUMBA_CPU_NAME") or llvm.HOST_CPU_NAME
+_DEFAULT_FEATURES = "" if "NUMBA_CPU_NAME" in os.environ else llvm.HOST_CPU_FEATURES
+CPU_FEATURES = os.environ.get("NUMBA_CPU_FEATURES", _DEFAULT_FEATURES)
+IS_X86 = llvm.TRIPLE.startswith("x86_64")
 CONVERTS_FLOAT16 = not IS_X86 or "+f16c" in CPU_FEATURES
 
 # Floats in a vector. NEON takes two of its 32 registers for each, which gives it AVX2's 16 vectors.
@@ -25,5 +22,5 @@ BLOCK = 64
 
 
 def panel_bytes(storage: Storage, inputs: int) -> int:
-    """A panel of integers has, for each group, PANEL words for every few inputs and then PANEL scales."""
+    """The size of one panel of a matrix. One of integers has, for each group, its words and then PANEL scales."""
     return int(PANEL * inputs * storage.bytes_per_weight)

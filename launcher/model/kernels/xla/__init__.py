@@ -1,1 +1,1 @@
-"""Plain JAX: what accelerators run, and the reference for the CPU kernels."""
+"""The kernels that XLA compiles: what accelerators run, and the reference for the CPU kernels."""

@@ -21,10 +21,10 @@ def cache_worth_a_branch(width: int) -> int:
 def attend_in_place(
     queries: Array, cache: LayerCache, batch: Batch, window: int, arithmetic: Arithmetic, worth_a_branch: float
 ) -> Array:
-    """For queries [rows, heads, head_dim] whose keys and values are in the cache."""
+    """Attention for queries [rows, heads, head_dim] whose keys and values are in the cache."""
     slots, _, length, _ = cache.keys.shape
     attend_slot = partial(_attend_slot, window=window, arithmetic=arithmetic)
-    # Decoding runs come first, and have one row each.
+    # Decoding sequences come first, and have one row each.
     decoding = jnp.cumprod(jnp.diff(batch.query_start_loc) == 1).sum()
 
     def attend_decoding(count: int, reach: int) -> Array:
@@ -47,13 +47,13 @@ def attend_in_place(
         branch = len(reaches) * _first_to_hold(counts, decoding) + _first_to_hold(reaches, latest + 1)
         mixed = jax.lax.switch(branch, [partial(attend_decoding, *sizes) for sizes in product(counts, reaches)])
 
-    def attend_run(run: Array, mixed: Array) -> Array:
-        slot = batch.slots[batch.query_start_loc[run]]
+    def attend_prompt(sequence: Array, mixed: Array) -> Array:
+        slot = batch.slots[batch.query_start_loc[sequence]]
         result = attend_slot(queries, batch.positions, cache.keys[slot], cache.values[slot])
         return jnp.where((batch.slots == slot)[:, None, None], result, mixed)
 
     if len(queries) > slots:
-        mixed = jax.lax.fori_loop(decoding, batch.runs[0], attend_run, mixed)
+        mixed = jax.lax.fori_loop(decoding, batch.num_seqs[0], attend_prompt, mixed)
     return mixed
 
 
@@ -62,7 +62,7 @@ def _shares(size: int, *divisors: int) -> list[int]:
 
 
 def _first_to_hold(sizes: list[int], needed: Array) -> Array:
-    """Its index, or the last."""
+    """The index of the first size that is at least `needed`, or else of the last."""
     return (jnp.array(sizes[:-1], jnp.int32) < needed).sum()
 
 

@@ -1,4 +1,4 @@
-"""Each operation in plain JAX."""
+"""Each operation in JAX's own terms."""
 
 import math
 from collections.abc import Callable
@@ -12,61 +12,70 @@ from jax import Array
 from launcher.model.batch import Batch
 from launcher.model.kernels import ACTIVATIONS, Pieces
 from launcher.model.kernels.xla.attention import attend_in_place
-from launcher.model.kernels.xla.products import Arithmetic, widened
+from launcher.model.kernels.xla.products import Arithmetic, dequantize
 from launcher.model.kv_cache import LayerCache
 from launcher.model.weights import LayerNorm, Linear
 from launcher.spec import Activation
 from launcher.storage import Storage
 from launcher.util.copying import copy_values
+from launcher.util.sizes import ceil_div
 
 _EXACT = Arithmetic()
 
 
 class XlaKernels:
+    """The `Kernels` for any device."""
+
     spare_rows = 1
 
     def __init__(self, arithmetic: Arithmetic = _EXACT, worth_a_branch: float = math.inf) -> None:
-        self._arithmetic, self._worth_a_branch = arithmetic, worth_a_branch
-        self.cache_type, self.identity = arithmetic.operand_type, f"plain {arithmetic} {worth_a_branch}"
+        self._arithmetic = arithmetic
+        self._worth_a_branch = worth_a_branch
+        self.cache_type = arithmetic.operand_type
+        self.identity = f"xla {arithmetic} {worth_a_branch}"
 
     def padded_outputs(self, outputs: int) -> int:
         return outputs
 
-    def lay_out(self, pieces: Pieces, inputs: int, outputs: int, dtype: np.dtype, kept: bool = True) -> np.ndarray:
+    def pack(self, pieces: Pieces, inputs: int, outputs: int, dtype: np.dtype, kept: bool = True) -> np.ndarray:
         matrix = np.zeros((inputs, outputs), dtype)
         for (row, column), values in pieces:
             copy_values(values, matrix[row : row + values.shape[0], column : column + values.shape[1]])
         return matrix
 
-    def some_columns(self, layer: Linear, count: int) -> np.ndarray:
-        return np.asarray(layer.weight[:, :: -(-layer.outputs // count)])
+    def sample_columns(self, layer: Linear, count: int) -> np.ndarray:
+        return np.asarray(layer.weight[:, :: ceil_div(layer.outputs, count)])
 
-    def quantize(self, layer: Linear, storage: Storage, centre: np.ndarray, factor: np.ndarray) -> Any:
-        matrix = layer.weight
-        starts, highest = range(0, len(matrix), storage.group), int(storage.largest)
-        whole = np.zeros((len(starts), storage.group, matrix.shape[1]), np.int8)
-        scales = np.zeros((len(starts), 1, matrix.shape[1]), jnp.bfloat16)
+    def quantize(self, layer: Linear, storage: Storage, means: np.ndarray, factors: np.ndarray) -> Any:
+        inputs, outputs = layer.weight.shape
+        groups = ceil_div(inputs, storage.group)
+        highest = int(storage.largest)
+        integers = np.zeros((groups, storage.group, outputs), np.int8)
+        scales = np.zeros((groups, 1, outputs), jnp.bfloat16)
         with np.errstate(invalid="ignore"):  # a weight that is not finite lives on in its scale
-            for group, inputs in enumerate(slice(start, start + storage.group) for start in starts):
-                values = (matrix[inputs].astype(np.float32) - centre[inputs, None]) * factor[inputs, None]
+            for group in range(groups):
+                rows = slice(group * storage.group, (group + 1) * storage.group)
+                values = (layer.weight[rows].astype(np.float32) - means[rows, None]) * factors[rows, None]
                 scales[group] = np.abs(values).max(0) / storage.largest
                 scale = scales[group].astype(np.float32)
-                whole[group, : len(values)] = np.rint(values / np.where(scale, scale, 1)).clip(-highest - 1, highest)
+                steps = np.rint(values / np.where(scale, scale, 1))
+                integers[group, : len(values)] = steps.clip(-highest - 1, highest)
         if storage.bits == 4:  # each byte holds an input from either half of the group
-            low, high = np.split(whole, 2, 1)
-            whole = high << 4 | low & 15
-        return whole, scales
+            low, high = np.split(integers, 2, 1)
+            integers = high << 4 | low & 15
+        return integers, scales
 
     def empty_cache(self, slots: int, heads: int, length: int, head_dim: int) -> LayerCache:
         return LayerCache(*[jnp.zeros((slots, heads, length, head_dim), self.cache_type)] * 2)
 
     def look_up(self, table: Linear, columns: Array) -> Array:
         own = jax.tree.map(lambda part: part[..., columns], table.weight)
-        return jnp.transpose(widened(own, table.storage) if table.storage.group else own.astype(jnp.float32))
+        return jnp.transpose(dequantize(own, table.storage) if table.storage.group else own.astype(jnp.float32))
 
     def normalize(self, x: Array, norm: LayerNorm, epsilon: float, num_tokens: Array) -> Array:
         centred = x - x.mean(-1, keepdims=True)
-        return centred * jax.lax.rsqrt(jnp.mean(centred**2, -1, keepdims=True) + epsilon) * norm.gain + norm.bias
+        variance = jnp.mean(centred**2, -1, keepdims=True)
+        return centred * jax.lax.rsqrt(variance + epsilon) * norm.scale + norm.bias
 
     def linear(
         self,
@@ -76,8 +85,10 @@ class XlaKernels:
         activation: Activation | None = None,
         residual: Array | None = None,
     ) -> Array:
-        arithmetic, weight, storage = self._arithmetic, layer.weight, layer.storage
-        y = arithmetic.integer_product(x, weight, storage) if storage.group else arithmetic.product(x, weight)
+        if layer.storage.group:
+            y = self._arithmetic.integer_product(x, layer.weight, layer.storage)
+        else:
+            y = self._arithmetic.product(x, layer.weight)
         y = ACTIVATIONS[activation](y + layer.bias)
         return y if residual is None else y + residual
 

@@ -23,12 +23,14 @@ _BITS = {"bfloat16": (8, 7), "float16": (5, 10)}  # of the exponent and the mant
 
 @dataclass(frozen=True)
 class Arithmetic:
+    """How one kind of device multiplies, at one precision."""
+
     native_types: tuple[str, ...] = ("bfloat16", "float16")  # that the device multiplies; integers take the first
     precision: str = "auto"
 
     @property
     def operand_type(self) -> str:
-        """Of the cache, and of what a lossy precision multiplies."""
+        """The type of the cache, and of what a lossy precision multiplies."""
         if self.precision == "auto":
             return "float32"
         return self.precision if self.precision in _TERMS else self.native_types[0]
@@ -44,16 +46,19 @@ class Arithmetic:
         return _within_range(lambda rows: self._product_in_terms(rows, weight, terms), x, dtype)
 
     def integer_product(self, x: Array, weight: Integers, storage: Storage) -> Array:
-        groups, dtype = len(weight[0]), self.operand_type
-        x, weight = optimization_barrier((jnp.pad(x, ((0, 0), (0, -x.shape[1] % storage.group))), weight))
+        dtype = self.operand_type
+        x = jnp.pad(x, ((0, 0), (0, -x.shape[1] % storage.group)))
+        x, weight = optimization_barrier((x, weight))
         # XLA widens integers as it multiplies, but scales them only through memory. With few rows, each group's
         # sums are less to write than the matrix.
         if 2 * len(x) >= storage.group:
-            return self.product(x, widened(weight, storage).astype(dtype))
+            return self.product(x, dequantize(weight, storage).astype(dtype))
 
         def by_groups(rows: Array) -> Array:
-            whole = _unpacked(weight[0], storage).astype(dtype)
-            return (self.contract("rgi,gio->gro", rows.reshape(len(x), groups, -1), whole) * weight[1]).sum(0)
+            packed, scales = weight
+            integers = _unpacked(packed, storage).astype(dtype)
+            sums = self.contract("rgi,gio->gro", rows.reshape(len(x), len(packed), -1), integers)
+            return (sums * scales).sum(0)
 
         return _within_range(by_groups, x, dtype)
 
@@ -66,26 +71,28 @@ class Arithmetic:
     def _product_in_terms(self, x: Array, weight: Array, count: int) -> Array:
         """x is split into terms of the weights' type, which go in as more rows. Widening the weights instead would
         write and read them again."""
-        bits, terms = _BITS[weight.dtype.name], []
+        bits = _BITS[weight.dtype.name]
+        terms = []
         for _ in range(count):
             terms.append(jax.lax.reduce_precision(x, *bits))  # XLA may drop a cast there and back
             x = x - terms[-1]
         return self.contract("ri,io->ro", jnp.concatenate(terms), weight).reshape(count, len(x), -1).sum(0)
 
 
-def widened(weight: Integers, storage: Storage) -> Array:
-    """Float32 [inputs, outputs]."""
-    whole, scales = weight
-    return (_unpacked(whole, storage).astype(jnp.float32) * scales).reshape(-1, whole.shape[-1])
+def dequantize(weight: Integers, storage: Storage) -> Array:
+    """The matrix as float32 [inputs, outputs]."""
+    integers, scales = weight
+    return (_unpacked(integers, storage).astype(jnp.float32) * scales).reshape(-1, integers.shape[-1])
 
 
-def _unpacked(whole: Array, storage: Storage) -> Array:
-    return jnp.concatenate([whole << 4 >> 4, whole >> 4], 1) if storage.bits == 4 else whole
+def _unpacked(integers: Array, storage: Storage) -> Array:
+    return jnp.concatenate([integers << 4 >> 4, integers >> 4], 1) if storage.bits == 4 else integers
 
 
 def _within_range(product: Callable[[Array], Array], x: Array, dtype: str) -> Array:
-    """float16's range is narrow, so each row is scaled into it."""
+    """`product(x)`, with each row scaled into float16's narrow range if that is the type."""
     if dtype != "float16":
         return product(x)
-    scale = jnp.ldexp(jnp.float32(1), jnp.maximum(jnp.frexp(jnp.abs(x).max(1, keepdims=True))[1] - 15, -100))
+    _, exponent = jnp.frexp(jnp.abs(x).max(1, keepdims=True))
+    scale = jnp.ldexp(jnp.float32(1), jnp.maximum(exponent - 15, -100))
     return product(x / scale) * scale

@@ -1,17 +1,23 @@
 """Causal attention that updates the cache in place and reads only the positions in view.
 
-An item is one head of one run. For a slot and head, keys are the packed matrix [head_dim, length] and values
+An item is one head of one sequence. For a slot and head, keys are the packed matrix [head_dim, length] and values
 the packed matrix [length, head_dim], so both products use the linear layers' tile. Position p lies at p % length.
 """
 
+from typing import Any
+
 import numpy as np
 
-from launcher.model.kernels.cpu.source.primitives import clear, exp, floats, ints, longs, native
+from launcher.model.kernels.cpu import signatures
+from launcher.model.kernels.cpu.source.arguments import job_reader
+from launcher.model.kernels.cpu.source.numba_internals import native
+from launcher.model.kernels.cpu.source.primitives import clear, exp, floats, ints
 from launcher.model.kernels.cpu.source.tile import tile_product
 from launcher.model.kernels.cpu.target import BLOCK, PANEL, TILE_ROWS
 from launcher.storage import STORAGES
 
 _product = tile_product(STORAGES["float32"])
+_read_job = job_reader(signatures.ATTEND)
 _INPUT_BYTES = 4 * PANEL
 
 
@@ -42,63 +48,78 @@ def _exponentiate(address: int, count: int, scale: np.float32) -> np.float32:
     return total
 
 
+@native()
+def _store(args: Any, keys: int, values: int, query: int, position: int) -> None:
+    """Puts one token's key and value, which follow its query in qkv, into a head's cache."""
+    width = args.heads * args.head_dim
+    place = position % args.length
+    new = floats(query)
+    key = floats(keys + 4 * (place // PANEL * args.head_dim * PANEL + place % PANEL))
+    for feature in range(args.head_dim):
+        key[feature * PANEL] = new[width + feature]
+        floats(values)[(feature // PANEL * args.length + place) * PANEL + feature % PANEL] = new[2 * width + feature]
+
+
+@native()
+def _attend_tile(args: Any, keys: int, values: int, queries: int, rows: int, position: int, sums: int) -> None:
+    """Leaves in each row of `sums` a query's weighted sum of values, and after it the sum of the weights."""
+    head_dim, padded_dim, length = args.head_dim, args.padded_dim, args.length
+    query_stride = 4 * 3 * args.heads * head_dim
+    stride = 4 * args.scratch_width
+    scores = sums + 4 * (padded_dim + BLOCK)
+    oldest = max(0, position - args.window + 1)
+    end = position + rows
+    base = oldest // BLOCK * BLOCK  # so that a query's sums do not depend on the tile that it falls in
+    for row in range(rows):
+        clear(sums + row * stride, padded_dim + 2 * BLOCK + end - base)
+
+    for start in range(base, end, BLOCK):
+        block = keys + 4 * (start % length) * head_dim
+        ahead = keys + 4 * ((start + BLOCK) % length) * head_dim if start + BLOCK < end else block
+        y = scores + 4 * (start - base)
+        _product(rows, queries, query_stride, block, head_dim * _INPUT_BYTES, head_dim, y, stride, ahead, _INPUT_BYTES)
+
+    for row in range(rows):
+        weights = scores + row * stride
+        low = max(0, position + row - args.window + 1) - base
+        high = position + row + 1 - base
+        floats(sums + row * stride)[padded_dim] = _exponentiate(weights + 4 * low, high - low, floats(args.scale)[0])
+        clear(weights, low)
+        clear(weights + 4 * high, end - base - high)
+
+    for column in range(0, padded_dim, BLOCK):
+        for start in range(base, end, BLOCK):
+            low = max(start, oldest)
+            depth = min(start + BLOCK, end) - low
+            block = values + 4 * column * length + low % length * _INPUT_BYTES
+            x = scores + 4 * (low - base)
+            y = sums + 4 * column
+            _product(rows, x, stride, block, length * _INPUT_BYTES, depth, y, stride, block + 1024, _INPUT_BYTES)
+
+
 def attend(job: int, first: int, last: int, thread: int) -> int:
-    buffers = longs(job)
-    sizes, scale, qkv = ints(buffers[1]), floats(buffers[2])[0], buffers[3]
-    query_start_loc, slots, positions = ints(buffers[4]), ints(buffers[5]), ints(buffers[6])
-    out, all_keys, all_values = floats(buffers[9]), buffers[10], buffers[11]
-    heads, head_dim, padded_dim, length, window, scratch_width = (
-        sizes[1], sizes[2], sizes[3], sizes[4], sizes[5], sizes[6],
-    )  # fmt: skip
-    width, stride = heads * head_dim, 4 * scratch_width
-    mixed = buffers[12] + thread * TILE_ROWS * stride  # a scratch row: padded_dim outputs, a sum, the scores
-    scores = mixed + 4 * (padded_dim + BLOCK)
-
+    args = _read_job(job)
+    heads, head_dim = args.heads, args.head_dim
+    query_start_loc = ints(args.query_start_loc)
+    query_stride = 4 * 3 * heads * head_dim
+    sums = args.scratch + 4 * thread * TILE_ROWS * args.scratch_width
     for item in range(first, last):
-        head, run = item % heads, item // heads
-        owner = slots[query_start_loc[run]] * heads + head
-        keys, values = all_keys + 4 * owner * length * head_dim, all_values + 4 * owner * length * padded_dim
-        for token in range(query_start_loc[run], query_start_loc[run + 1], TILE_ROWS):
-            rows, position = min(TILE_ROWS, query_start_loc[run + 1] - token), positions[token]
-            queries = qkv + 4 * (token * 3 * width + head * head_dim)
+        sequence, head = item // heads, item % heads
+        start, stop = query_start_loc[sequence], query_start_loc[sequence + 1]
+        owner = ints(args.row_slots)[start] * heads + head
+        keys = args.keys + 4 * owner * args.length * head_dim
+        values = args.values + 4 * owner * args.length * args.padded_dim
+        for token in range(start, stop, TILE_ROWS):
+            rows = min(TILE_ROWS, stop - token)
+            position = ints(args.positions)[token]
+            queries = args.qkv + token * query_stride + 4 * head * head_dim
             for row in range(rows):
-                place, new = (position + row) % length, floats(queries + 4 * row * 3 * width)
-                key = floats(keys + 4 * (place // PANEL * head_dim * PANEL + place % PANEL))
+                _store(args, keys, values, queries + row * query_stride, position + row)
+            _attend_tile(args, keys, values, queries, rows, position, sums)
+            for row in range(rows):
+                own = floats(sums + 4 * row * args.scratch_width)
+                total = own[args.padded_dim]
+                out = floats(args.out + 4 * ((token + row) * heads + head) * head_dim)
                 for feature in range(head_dim):
-                    key[feature * PANEL] = new[width + feature]
-                    floats(values)[(feature // PANEL * length + place) * PANEL + feature % PANEL] = new[
-                        2 * width + feature
-                    ]
-
-            # Blocks start at multiples of BLOCK, so a query's sums do not depend on the tile it falls in.
-            oldest, end = max(0, position - window + 1), position + rows
-            base = oldest // BLOCK * BLOCK
-            for row in range(rows):
-                clear(mixed + row * stride, padded_dim + 2 * BLOCK + end - base)
-            for start in range(base, end, BLOCK):
-                block, following = keys + 4 * (start % length) * head_dim, (start + BLOCK) % length
-                ahead = keys + 4 * following * head_dim if start + BLOCK < end else block
-                _product(
-                    rows, queries, 4 * 3 * width, block, head_dim * _INPUT_BYTES, head_dim,
-                    scores + 4 * (start - base), stride, ahead, _INPUT_BYTES,
-                )  # fmt: skip
-            for row in range(rows):
-                weights = scores + row * stride
-                low, high = max(0, position + row - window + 1) - base, position + row + 1 - base
-                floats(mixed + row * stride)[padded_dim] = _exponentiate(weights + 4 * low, high - low, scale)
-                clear(weights, low)
-                clear(weights + 4 * high, end - base - high)
-            for column in range(0, padded_dim, BLOCK):
-                for start in range(base, end, BLOCK):
-                    low = max(start, oldest)
-                    block = values + 4 * column * length + low % length * _INPUT_BYTES
-                    _product(
-                        rows, scores + 4 * (low - base), stride, block, length * _INPUT_BYTES,
-                        min(start + BLOCK, end) - low, mixed + 4 * column, stride, block + 1024, _INPUT_BYTES,
-                    )  # fmt: skip
-            for row in range(rows):
-                sums = floats(mixed + row * stride)
-                total = sums[padded_dim]
-                for feature in range(head_dim):
-                    out[(token + row) * width + head * head_dim + feature] = sums[feature] / total
+                    out[feature] = own[feature] / total
     return 0

@@ -8,6 +8,8 @@ taken, so a sleeping or descheduled worker delays nothing.
 from numba import types
 
 from launcher.model.kernels.cpu import control_block
+from launcher.model.kernels.cpu.signatures import ITEMS_WORD, SIZES_WORD
+from launcher.model.kernels.cpu.source.numba_internals import native
 from launcher.model.kernels.cpu.source.primitives import (
     atomic_add,
     atomic_exchange,
@@ -16,7 +18,6 @@ from launcher.model.kernels.cpu.source.primitives import (
     compare_and_swap,
     ints,
     longs,
-    native,
     pause,
     stack_words,
 )
@@ -45,21 +46,22 @@ def _spin(count: int) -> int:
 
 @native()
 def _take_items(thread: int) -> None:
-    """Its own share from the front, which streams well. Then the others' from the back, so all finish together."""
+    """Empties the thread's own queue from the front, which streams well. Then it steals from the back of the others."""
     threads = atomic_load(control_block.THREADS)
     for offset in range(threads):
-        share, done = control_block.SHARES + control_block.APART * ((thread + offset) % threads), 0
+        queue = control_block.QUEUES + control_block.APART * ((thread + offset) % threads)
+        done = 0
         while True:
-            unclaimed = atomic_load(share)
+            unclaimed = atomic_load(queue)
             first, end = unclaimed >> 32, unclaimed & 0xFFFFFFFF
             if first == end:
                 break
             count = max(1, (end - first) // 3)
-            if compare_and_swap(share, unclaimed, unclaimed - count if offset else unclaimed + (count << 32)):
+            left = unclaimed - count if offset else unclaimed + (count << 32)
+            if compare_and_swap(queue, unclaimed, left):
                 start = end - count if offset else first
-                call_kernel(
-                    atomic_load(control_block.KERNEL), atomic_load(control_block.JOB), start, start + count, thread
-                )
+                kernel = atomic_load(control_block.KERNEL)
+                call_kernel(kernel, atomic_load(control_block.JOB), start, start + count, thread)
                 done += count
         if done:
             atomic_add(control_block.FINISHED, done)
@@ -67,12 +69,14 @@ def _take_items(thread: int) -> None:
 
 @native()
 def _has_items(thread: int) -> bool:
-    unclaimed: int = atomic_load(control_block.SHARES + control_block.APART * thread)
+    unclaimed: int = atomic_load(control_block.QUEUES + control_block.APART * thread)
     return unclaimed >> 32 != unclaimed & 0xFFFFFFFF
 
 
 @native()
-def _share(kernel_index: int, job: int, items: int) -> None:
+def _run_job(job: int) -> None:
+    items = ints(longs(job)[ITEMS_WORD])[0]
+    kernel_index = ints(longs(job)[SIZES_WORD])[0]
     kernel = atomic_load(control_block.ADDRESSES + kernel_index)
     if items < 2 or not compare_and_swap(control_block.TAKEN, 0, 1):  # another device has the workers
         call_kernel(kernel, job, 0, items, 0)
@@ -82,10 +86,9 @@ def _share(kernel_index: int, job: int, items: int) -> None:
     atomic_exchange(control_block.FINISHED, 0)
     threads = atomic_load(control_block.THREADS)
     for thread in range(threads):
-        atomic_exchange(
-            control_block.SHARES + control_block.APART * thread,
-            items * thread // threads << 32 | items * (thread + 1) // threads,
-        )
+        first = items * thread // threads
+        end = items * (thread + 1) // threads
+        atomic_exchange(control_block.QUEUES + control_block.APART * thread, first << 32 | end)
     for _ in range(atomic_exchange(control_block.SLEEPERS, 0)):
         _write(atomic_load(control_block.PIPE_WRITE), job, 1)
     _take_items(0)
@@ -95,14 +98,16 @@ def _share(kernel_index: int, job: int, items: int) -> None:
     atomic_exchange(control_block.TAKEN, 0)
 
 
-def run(kernel_index: int, job: int, items: int) -> int:
-    _share(kernel_index, job, items)
+def run(job: int) -> int:
+    """Python's entry."""
+    _run_job(job)
     return 0
 
 
 def work(thread: int) -> int:
     """A worker thread's whole life."""
-    spins, byte = 0, stack_words()
+    spins = 0
+    byte = stack_words()
     while not atomic_load(control_block.STOPPING):
         if _has_items(thread):
             _take_items(thread)
@@ -116,17 +121,19 @@ def work(thread: int) -> int:
     return 0
 
 
-def handle(frame: int) -> int:
-    """XLA's entry. The first operand is the item count, and the second starts with the kernel's index."""
+def ffi_handler(frame: int) -> int:
+    """XLA's entry. It lists the addresses of the call's operands and results, which are the job."""
     extension = longs(frame + _FRAME_EXTENSION)[0]
     if extension and ints(extension + _EXTENSION_TYPE)[0] == _ASKS_FOR_METADATA:
         version = ints(longs(extension + _EXTENSION_METADATA)[0] + _METADATA_VERSION)
         version[0], version[1] = 0, 1
         return 0
-    job, count = stack_words(), 0
-    for buffers in (frame + _FRAME_ARGUMENTS, frame + _FRAME_RESULTS):
-        for index in range(longs(buffers + _LIST_SIZE)[0]):
-            longs(job)[count] = longs(longs(longs(buffers + _LIST_ITEMS)[0])[index] + _BUFFER_DATA)[0]
+    job = stack_words()
+    count = 0
+    for buffer_list in (frame + _FRAME_ARGUMENTS, frame + _FRAME_RESULTS):
+        buffers = longs(longs(buffer_list + _LIST_ITEMS)[0])
+        for index in range(longs(buffer_list + _LIST_SIZE)[0]):
+            longs(job)[count] = longs(buffers[index] + _BUFFER_DATA)[0]
             count += 1
-    _share(ints(longs(job)[1])[0], job, ints(longs(job)[0])[0])
+    _run_job(job)
     return 0

@@ -1,11 +1,14 @@
 """y = gelu(x @ w + bias) + residual. An item is one block of output columns."""
 
 import math
-from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from launcher.model.kernels.cpu.source.primitives import clear, exp, floats, ints, longs, native
+from launcher.model.kernels.cpu import signatures
+from launcher.model.kernels.cpu.source.arguments import job_reader
+from launcher.model.kernels.cpu.source.numba_internals import native
+from launcher.model.kernels.cpu.source.primitives import Kernel, clear, exp, floats, ints
 from launcher.model.kernels.cpu.source.tile import inputs_per_step, tile_product
 from launcher.model.kernels.cpu.target import BLOCK, PANEL, TILE_ROWS, panel_bytes
 from launcher.storage import Storage
@@ -25,51 +28,67 @@ def _gelu(address: int, count: int) -> None:
         values[index] = x / (np.float32(1) + exp(x * (_GELU_LINEAR + _GELU_CUBIC * x * x)))
 
 
-def linear_kernel(storage: Storage) -> Callable[[int, int, int, int], int]:
-    product, is_integer, step_inputs = tile_product(storage), bool(storage.group), inputs_per_step(storage)
-    x_bytes, slab_bytes = 2 if is_integer else 4, panel_bytes(storage, DEPTH)
+@native()
+def _store_block(args: Any, sums: int, rows: int, column: int) -> None:
+    """Writes one block of y from its sums of products."""
+    bias = floats(args.bias + 4 * column)
+    for row in range(rows):
+        values = floats(sums + 4 * row * BLOCK)
+        scale = floats(args.x_scales)[row]
+        for index in range(BLOCK):
+            values[index] = values[index] * scale + bias[index]
+    if args.gelu:
+        _gelu(sums, rows * BLOCK)
+    count = min(BLOCK, args.outputs - column)
+    for row in range(rows):
+        values = floats(sums + 4 * row * BLOCK)
+        offset = 4 * (row * args.outputs + column)
+        y = floats(args.y + offset)
+        if args.residual_width > 1:
+            residual = floats(args.residual + offset)
+            for index in range(count):
+                y[index] = values[index] + residual[index]
+        else:
+            shift = floats(args.residual)[row] if args.residual_width else np.float32(0)
+            for index in range(count):
+                y[index] = values[index] + shift
+
+
+def linear_kernel(storage: Storage) -> Kernel:
+    read_job = job_reader(signatures.linear(storage))
+    product = tile_product(storage)
+    step_inputs = inputs_per_step(storage)
+    x_bytes = 2 if storage.group else 4
+    slab_bytes = panel_bytes(storage, DEPTH)
 
     def linear(job: int, first: int, last: int, thread: int) -> int:
-        buffers = longs(job)
-        sizes, rows = ints(buffers[1]), ints(buffers[2])[0]
-        x, x_scales, w, residuals = buffers[3], floats(buffers[4]), buffers[5], buffers[7]
-        inputs, outputs, gelu, residual_width, most_rows = sizes[1], sizes[2], sizes[3] != 0, sizes[4], sizes[5]
-        sums = buffers[9] + 4 * thread * most_rows * BLOCK
+        args = read_job(job)
+        rows = ints(args.num_tokens)[0]
+        inputs = args.inputs
+        sums = args.scratch + 4 * thread * args.rows * BLOCK
         panel_stride = inputs * slab_bytes // DEPTH
         block_bytes = panel_stride * (BLOCK // PANEL)
         tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
         for block in range(first, last):
+            weights = args.weight + block * block_bytes
             clear(sums, rows * BLOCK)
             for start in range(0, inputs, DEPTH):
-                depth, slab = min(DEPTH, inputs - start), w + block * block_bytes + start // DEPTH * slab_bytes
-                next_slab = slab + slab_bytes if start + depth < inputs else w + (block + 1) * block_bytes
-                share = depth * slab_bytes // DEPTH // max(1, tiles)
+                depth = min(DEPTH, inputs - start)
+                slab = weights + start // DEPTH * slab_bytes
+                next_slab = slab + slab_bytes if start + depth < inputs else weights + block_bytes
+                # The tiles are of even height, and each prefetches its part of the next slab while it computes.
+                prefetch_bytes = depth * slab_bytes // DEPTH // max(1, tiles)
+                prefetch_stride = (prefetch_bytes * step_inputs + depth - 1) // depth
                 for tile in range(tiles):
-                    # Tiles of even height, each fetching its share of the next slab while it computes.
-                    row, end = rows * tile // tiles, rows * (tile + 1) // tiles
+                    row = rows * tile // tiles
+                    height = rows * (tile + 1) // tiles - row
+                    x = args.x + x_bytes * (row * inputs + start)
+                    y = sums + 4 * row * BLOCK
+                    ahead = next_slab + prefetch_bytes * tile
                     product(
-                        end - row, x + x_bytes * (row * inputs + start), x_bytes * inputs, slab, panel_stride, depth,
-                        sums + 4 * row * BLOCK, 4 * BLOCK, next_slab + share * tile, -(-share * step_inputs // depth),
-                    )  # fmt: skip
-
-            column = block * BLOCK
-            count, bias = min(BLOCK, outputs - column), floats(buffers[6] + 4 * column)
-            for row in range(rows):
-                values, scale = floats(sums + 4 * row * BLOCK), x_scales[row] if is_integer else np.float32(1)
-                for index in range(BLOCK):
-                    values[index] = values[index] * scale + bias[index]
-            if gelu:
-                _gelu(sums, rows * BLOCK)
-            for row in range(rows):
-                values, y = floats(sums + 4 * row * BLOCK), floats(buffers[8] + 4 * (row * outputs + column))
-                if residual_width > 1:
-                    residual = floats(residuals + 4 * (row * outputs + column))
-                    for index in range(count):
-                        y[index] = values[index] + residual[index]
-                else:
-                    shift = floats(residuals)[row] if residual_width else np.float32(0)
-                    for index in range(count):
-                        y[index] = values[index] + shift
+                        height, x, x_bytes * inputs, slab, panel_stride, depth, y, 4 * BLOCK, ahead, prefetch_stride
+                    )
+            _store_block(args, sums, rows, block * BLOCK)
         return 0
 
     return linear

@@ -1,44 +1,18 @@
-"""What Numba lacks: raw addresses, atomics, the shared board and a vectorisable exponential."""
+"""What Numba lacks: raw addresses, atomics, the control block and a vectorisable exponential."""
 
 from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
 from launcher.model.kernels.cpu import control_block, target
+from launcher.model.kernels.cpu.signatures import MOST_JOB_WORDS
+from launcher.model.kernels.cpu.source.numba_internals import native, primitive, stack_variable
 
+Kernel = Callable[[int, int, int, int], int]
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
-Emit = Callable[[ir.IRBuilder, Any], Any]
-
-
-def native(*fastmath: str) -> Decorator:
-    """Compiles a function that never raises or allocates, so its machine code needs no Python or Numba."""
-    decorator: Decorator = numba.njit(
-        error_model="numpy", fastmath=set(fastmath), no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False
-    )
-    return decorator
-
-
-def primitive(signature: Any, emit: Emit) -> Any:
-    """A function whose body is the LLVM instructions that `emit(builder, arguments)` writes."""
-
-    def generate(_context: Any, builder: ir.IRBuilder, _signature: Any, arguments: Any) -> Any:
-        return emit(builder, cgutils.unpack_tuple(builder, arguments[0], len(signature.args)))
-
-    def resolve(_typing_context: Any, *arguments: Any) -> Any:
-        return signature.return_type(types.StarArgTuple.from_types(signature.args)), generate
-
-    return intrinsic(resolve)
-
-
-def declare(builder: ir.IRBuilder, name: str, result: ir.Type, *parameters: ir.Type) -> ir.Function:
-    return cgutils.get_or_insert_function(builder.module, ir.FunctionType(result, parameters), name)
 
 
 def _pointer_to(element: Any, kind: ir.Type) -> Any:
@@ -58,15 +32,19 @@ def _control_word(builder: ir.IRBuilder, index: ir.Value) -> ir.Value:
     words = builder.module.globals.get(control_block.SYMBOL)
     if words is None:
         words = ir.GlobalVariable(builder.module, ir.ArrayType(I64, control_block.WORDS), control_block.SYMBOL)
-        words.linkage, words.initializer, words.align = "weak", words.value_type(None), 128
+        words.linkage = "weak"  # every unit defines it, and all share the first
+        words.initializer = words.value_type(None)
+        words.align = 128
     return builder.gep(words, [I64(0), index])
 
 
-def _replace(builder: ir.IRBuilder, args: Any) -> ir.Value:
-    return builder.extract_value(builder.cmpxchg(_control_word(builder, args[0]), args[1], args[2], "seq_cst"), 1)
+def _compare_and_swap(builder: ir.IRBuilder, args: Any) -> ir.Value:
+    index, expected, new = args
+    outcome = builder.cmpxchg(_control_word(builder, index), expected, new, "seq_cst")
+    return builder.extract_value(outcome, 1)
 
 
-# Atomic operations on a word of the board. `exchange` and `add` return the old value.
+# Atomic operations on a word of the control block. `atomic_exchange` and `atomic_add` return the old value.
 atomic_load = primitive(
     types.int64(types.int64), lambda b, args: b.load_atomic(_control_word(b, args[0]), "seq_cst", 8)
 )
@@ -78,11 +56,13 @@ atomic_add = primitive(
     types.int64(types.int64, types.int64),
     lambda b, args: b.atomic_rmw("add", _control_word(b, args[0]), args[1], "seq_cst"),
 )
-compare_and_swap = primitive(types.boolean(types.int64, types.int64, types.int64), _replace)
+compare_and_swap = primitive(types.boolean(types.int64, types.int64, types.int64), _compare_and_swap)
 
 
 def _call_kernel(builder: ir.IRBuilder, args: Any) -> ir.Value:
-    return builder.call(builder.inttoptr(args[0], ir.FunctionType(I64, [I64] * 4).as_pointer()), args[1:])
+    address, *arguments = args
+    kernel = builder.inttoptr(address, ir.FunctionType(I64, [I64] * 4).as_pointer())
+    return builder.call(kernel, arguments)
 
 
 def _pause(builder: ir.IRBuilder, _args: Any) -> ir.Value:
@@ -90,9 +70,13 @@ def _pause(builder: ir.IRBuilder, _args: Any) -> ir.Value:
     return I64(0)
 
 
+def _stack_words(builder: ir.IRBuilder, _args: Any) -> ir.Value:
+    return builder.ptrtoint(stack_variable(builder, ir.ArrayType(I64, MOST_JOB_WORDS)), I64)
+
+
 call_kernel = primitive(types.int64(*[types.int64] * 5), _call_kernel)
 pause = primitive(types.int64(), _pause)
-stack_words = primitive(types.int64(), lambda b, _: b.ptrtoint(cgutils.alloca_once(b, ir.ArrayType(I64, 32)), I64))
+stack_words = primitive(types.int64(), _stack_words)
 
 
 @native()

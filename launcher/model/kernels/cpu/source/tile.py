@@ -6,10 +6,10 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
 from launcher.model.kernels.cpu.source import vectors as v
-from launcher.model.kernels.cpu.source.primitives import I8, I32, I64, declare, primitive
+from launcher.model.kernels.cpu.source.numba_internals import declare, for_range, primitive, stack_variable
+from launcher.model.kernels.cpu.source.primitives import I8, I32, I64
 from launcher.model.kernels.cpu.source.vectors import FLOATS, WORDS, at
 from launcher.model.kernels.cpu.target import BLOCK, LANES, PANEL, TILE_ROWS, panel_bytes
 from launcher.storage import Storage
@@ -49,20 +49,25 @@ def _call_tile(storage: Storage, caller: ir.IRBuilder, args: Any) -> ir.Value:
 
 
 class _Tile:
+    """Writes the instructions of a tile of one height."""
+
     def __init__(self, b: ir.IRBuilder, storage: Storage, rows: int, args: Any) -> None:
         x, x_stride, w, self.panel_stride, self.depth, y, y_stride, ahead, self.ahead_stride = args
-        self.b, self.storage, self.w, self.ahead = b, storage, v.pointer(b, w), v.pointer(b, ahead)
+        self.b = b
+        self.storage = storage
+        self.w = v.pointer(b, w)
+        self.ahead = v.pointer(b, ahead)
         self.x_rows = [at(b, v.pointer(b, x), x_stride, row) for row in range(rows)]
         self.y_rows = [at(b, v.pointer(b, y), y_stride, row) for row in range(rows)]
-        # As many as the registers hold sums for. Reading several streams at once also raises the bandwidth.
+        # As many panels as the registers hold sums for. Reading several streams at once also raises the bandwidth.
         self.panels = 2 if LANES == 16 else {1: 4, 2: 2}.get(rows, 1)
         self.kind = WORDS if storage.group else FLOATS
-        self.sums = [[cgutils.alloca_once(b, self.kind) for _ in range(2 * self.panels)] for _ in range(rows)]
+        self.sums = [[stack_variable(b, self.kind) for _ in range(2 * self.panels)] for _ in range(rows)]
         self.step_bytes = PANEL * inputs_per_step(storage) * storage.bits // 8
 
     def emit(self) -> None:
         b, storage = self.b, self.storage
-        with cgutils.for_range(b, I64(BLOCK // (PANEL * self.panels))) as sweep:
+        with for_range(b, I64(BLOCK // (PANEL * self.panels))) as sweep:
             first = b.mul(sweep.index, I64(self.panels))
             starts = [b.mul(b.add(first, I64(panel)), self.panel_stride) for panel in range(self.panels)]
             if not storage.group:
@@ -71,7 +76,7 @@ class _Tile:
                     v.store(b, output, b.fadd(v.load(b, output, FLOATS), total))
                 return
             steps = storage.group // inputs_per_step(storage)
-            with cgutils.for_range(b, b.udiv(self.depth, I64(storage.group))) as group:
+            with for_range(b, b.udiv(self.depth, I64(storage.group))) as group:
                 offset = b.mul(group.index, I64(panel_bytes(storage, storage.group)))
                 self._sum(starts, offset, b.mul(group.index, I64(steps)), I64(steps))
                 ends = (at(b, b.gep(self.w, [b.add(start, offset)]), steps, self.step_bytes) for start in starts)
@@ -82,17 +87,18 @@ class _Tile:
 
     def _sum(self, starts: list[ir.Value], offset: ir.Value, first_step: ir.Value, steps: ir.Value) -> None:
         """Leaves in `sums` the products of `steps` steps, whose weights lie `offset` bytes into each panel."""
-        b, multiply_add = self.b, v.add_pair_products if self.storage.group else v.multiply_add
+        b = self.b
+        multiply_add = v.add_pair_products if self.storage.group else v.multiply_add
         for row_sums in self.sums:
             for total in row_sums:
                 b.store(self.kind(None), total)
-        with cgutils.for_range(b, steps) as loop:
+        with for_range(b, steps) as loop:
             step = b.add(first_step, loop.index)
             weights = [at(b, b.gep(self.w, [b.add(start, offset)]), loop.index, self.step_bytes) for start in starts]
             self._prefetch(starts, step)
             for word, columns in self._columns(weights, step):
                 for x, row_sums in zip(self.x_rows, self.sums, strict=True):
-                    spread = v.load_to_every_lane(b, at(b, x, word, 4), self.kind)
+                    spread = v.broadcast(b, at(b, x, word, 4), self.kind)
                     for total, column in zip(row_sums, columns, strict=True):
                         b.store(multiply_add(b, spread, column, b.load(total)), total)
 

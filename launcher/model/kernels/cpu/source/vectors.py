@@ -2,7 +2,8 @@
 
 from llvmlite import ir
 
-from launcher.model.kernels.cpu.source.primitives import I8, I16, I32, I64, declare
+from launcher.model.kernels.cpu.source.numba_internals import declare
+from launcher.model.kernels.cpu.source.primitives import I8, I16, I32, I64
 from launcher.model.kernels.cpu.target import CONVERTS_FLOAT16, CPU_FEATURES, LANES
 
 FLOAT = ir.FloatType()
@@ -26,11 +27,11 @@ def store(b: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
     b.store(value, b.bitcast(address, value.type.as_pointer()), align=1)
 
 
-def every(value: float, kind: ir.VectorType = WORDS) -> ir.Constant:
+def splat(value: float, kind: ir.VectorType = WORDS) -> ir.Constant:
     return kind([value] * kind.count)
 
 
-def load_to_every_lane(b: ir.IRBuilder, address: ir.Value, kind: ir.VectorType) -> ir.Value:
+def broadcast(b: ir.IRBuilder, address: ir.Value, kind: ir.VectorType) -> ir.Value:
     first = b.insert_element(kind(None), load(b, address, kind.element), I32(0))
     return b.shuffle_vector(first, kind(None), WORDS(None))
 
@@ -48,21 +49,21 @@ def add_pair_products(b: ir.IRBuilder, first: ir.Value, second: ir.Value, total:
         # An empty instruction that LLVM cannot see through. It would regroup the sums, and run out of registers.
         return b.asm(ir.FunctionType(WORDS, [WORDS]), "", "=v,0,~{memory}", [total], side_effect=True)
     low, high = (
-        b.mul(*(b.ashr(b.shl(words, every(shift)), every(16)) for words in (first, second))) for shift in (16, 0)
+        b.mul(*(b.ashr(b.shl(words, splat(shift)), splat(16)) for words in (first, second))) for shift in (16, 0)
     )
     return b.add(total, b.add(low, high))
 
 
 def integer_pair(b: ir.IRBuilder, words: ir.Value, bits: int, pair: int) -> ir.Value:
-    """The weights of inputs 2 * pair and 2 * pair + 1, as `quantise.py` packs them."""
-    return b.bitcast(b.shl(b.bitcast(words, SHORTS), every(16 - bits * (pair + 1), SHORTS)), WORDS)
+    """The weights of inputs 2 * pair and 2 * pair + 1, as `quantize.py` packs them."""
+    return b.bitcast(b.shl(b.bitcast(words, SHORTS), splat(16 - bits * (pair + 1), SHORTS)), WORDS)
 
 
 def load_panel(b: ir.IRBuilder, dtype: str, address: ir.Value) -> list[ir.Value]:
     """One input's PANEL weights of a floating type, as two float32 vectors."""
     if dtype == "bfloat16":  # columns j and j + LANES share a word, so widening is one shift or one mask
         words = load(b, address, WORDS)
-        return [b.bitcast(b.shl(words, every(16)), FLOATS), b.bitcast(b.and_(words, every(-0x10000)), FLOATS)]
+        return [b.bitcast(b.shl(words, splat(16)), FLOATS), b.bitcast(b.and_(words, splat(-0x10000)), FLOATS)]
     if dtype == "float32":
         return [load(b, at(b, address, half, 4 * LANES), FLOATS) for half in range(2)]
     halves = [address, at(b, address, LANES, 2)]
@@ -73,9 +74,9 @@ def load_panel(b: ir.IRBuilder, dtype: str, address: ir.Value) -> list[ir.Value]
 
 def _widen_float16(b: ir.IRBuilder, bits: ir.Value) -> ir.Value:
     """For x86 without F16C, where LLVM would call a C library that may be absent."""
-    size = b.and_(bits, every(0x7FFF))
-    exponent_gap = b.select(b.icmp_signed(">=", size, every(0x7C00)), every(224 << 23), every(112 << 23))
-    normal = b.add(b.shl(size, every(13)), exponent_gap)
-    subnormal = b.bitcast(b.fmul(b.sitofp(size, FLOATS), every(2.0**-24, FLOATS)), WORDS)
-    magnitude = b.select(b.icmp_signed("<", size, every(0x400)), subnormal, normal)
-    return b.bitcast(b.or_(magnitude, b.shl(b.xor(bits, size), every(16))), FLOATS)
+    size = b.and_(bits, splat(0x7FFF))
+    exponent_gap = b.select(b.icmp_signed(">=", size, splat(0x7C00)), splat(224 << 23), splat(112 << 23))
+    normal = b.add(b.shl(size, splat(13)), exponent_gap)
+    subnormal = b.bitcast(b.fmul(b.sitofp(size, FLOATS), splat(2.0**-24, FLOATS)), WORDS)
+    magnitude = b.select(b.icmp_signed("<", size, splat(0x400)), subnormal, normal)
+    return b.bitcast(b.or_(magnitude, b.shl(b.xor(bits, size), splat(16))), FLOATS)

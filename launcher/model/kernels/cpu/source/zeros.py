@@ -4,15 +4,18 @@ import mmap
 
 from numba import types
 
-from launcher.model.kernels.cpu.source.primitives import clear, ints, longs
+from launcher.model.kernels.cpu import signatures
+from launcher.model.kernels.cpu.source.arguments import job_reader
+from launcher.model.kernels.cpu.source.primitives import clear
 
 _madvise = types.ExternalFunction("madvise", types.int32(types.int64, types.int64, types.int32))
-_ADVICE, _PAGE = getattr(mmap, "MADV_HUGEPAGE", mmap.MADV_NORMAL), mmap.PAGESIZE  # macOS has none
+_ADVICE = getattr(mmap, "MADV_HUGEPAGE", mmap.MADV_NORMAL)  # macOS has none
+_PAGE = mmap.PAGESIZE
+_read_job = job_reader(signatures.ZEROS)
 
 
 def zeros(job: int, first: int, last: int, _thread: int) -> int:
-    buffers = longs(job)
-    rows, width, start = ints(buffers[0])[0], ints(buffers[1])[1], buffers[2]
-    _madvise(start - start % _PAGE, 4 * rows * width, _ADVICE)
-    clear(start + 4 * first * width, (last - first) * width)
+    args = _read_job(job)
+    _madvise(args.y - args.y % _PAGE, 4 * args.rows * args.width, _ADVICE)
+    clear(args.y + 4 * first * args.width, (last - first) * args.width)
     return 0

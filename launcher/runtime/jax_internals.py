@@ -1,0 +1,60 @@
+"""Every use of JAX's private and experimental interfaces. Importing this module checks JAX's version."""
+
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from launcher.util.versions import require_tested
+
+require_tested("jax", jax.__version__)
+
+
+def config_values() -> dict[str, Any]:
+    """Every setting of JAX, by name."""
+    return dict(jax.config.values)
+
+
+def platform_version(device: Any) -> str:
+    """The version of the runtime and driver behind a device."""
+    return str(device.client.platform_version)
+
+
+def serialize_executable(program: jax.stages.Compiled) -> bytes:
+    from jax.experimental.serialize_executable import serialize
+
+    return pickle.dumps(serialize(program))
+
+
+def load_executable(stored: bytes, devices: Sequence[Any]) -> jax.stages.Compiled:
+    """The inverse of `serialize_executable`. It unpickles, so the bytes must be ones that only this user can write."""
+    from jax.experimental.serialize_executable import deserialize_and_load
+
+    code, inputs, outputs = pickle.loads(stored)
+    program: jax.stages.Compiled = deserialize_and_load(code, inputs, outputs, devices[0].client, devices)
+    return program
+
+
+def all_gather(array: np.ndarray) -> np.ndarray:
+    """Every process's array, stacked."""
+    from jax.experimental.multihost_utils import process_allgather
+
+    return np.asarray(process_allgather(array))
+
+
+def coordinator_address() -> str:
+    """The HOST:PORT that this process joined, which JAX may have detected itself."""
+    from jax._src import distributed
+
+    return str(distributed.global_state.coordinator_address)
+
+
+def set_gloo_address(address: str) -> None:
+    """Has the CPU's collectives announce this address. JAX has no setting for it. Call it before the backend starts."""
+    from jax._src import distributed, xla_bridge
+    from jaxlib import _jax
+
+    collectives = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=address)
+    xla_bridge.register_backend_factory("cpu", lambda: xla_bridge.make_cpu_client(collectives), fail_quietly=False)
