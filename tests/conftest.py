@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-# Before JAX is imported: eight virtual devices, a cache of the run's own, and a host with no accelerator.
+# Before JAX is imported: eight virtual devices, one cache of compiled code, and a host with no accelerator.
 _SCRATCH = tempfile.TemporaryDirectory(prefix="launch-tests-")
 for _name in list(os.environ):
     if _name.startswith(("JAX_", "XLA_", "TPU_", "CUDA_", "SLURM_", "OMPI_", "LAUNCH_")):
@@ -13,7 +13,7 @@ os.environ |= {
     "JAX_PLATFORMS": "cpu",
     "JAX_NUM_CPU_DEVICES": "8",
     "OPENBLAS_NUM_THREADS": "1",  # its idle threads spin in every process that imports NumPy
-    "LAUNCH_CACHE_DIR": os.environ.setdefault("TEST_RUN_CACHE", f"{_SCRATCH.name}/cache"),  # xdist's workers share it
+    "LAUNCH_CACHE_DIR": str(Path(__file__).parent.parent / ".pytest_cache/launch"),  # for every test, and the next run
     "LAUNCH_SYSROOT": _SCRATCH.name,
 }
 if os.environ.get("TEST_ON_ACCELERATOR"):  # for the numeric tests, which then take the machine's own devices
@@ -44,7 +44,7 @@ def model(tiny):
 
 @pytest.fixture(params=["numba", "jax"])
 def kernels(request, monkeypatch):
-    """Runs a test on the CPU kernels, and on the plain JAX that accelerators use."""
+    """Runs a test on the CPU kernels, and on the XLA kernels that accelerators use."""
     if request.param == "jax":
         monkeypatch.setenv("LAUNCH_KERNELS", "jax")
     return request.param

@@ -67,8 +67,8 @@ def report(name: str, precision: str, work: Work, card: object) -> None:
     )
 
     compiled = {key[0]: program for key, program in executor.compiled.items()}
-    held = compiled["roll"].memory_analysis().argument_size_in_bytes  # the weights and the cache
-    choosing = compiled["choose"].memory_analysis().temp_size_in_bytes
+    held = compiled["decode_steps"].memory_analysis().argument_size_in_bytes  # the weights and the cache
+    choosing = compiled["sample"].memory_analysis().temp_size_in_bytes
     peak = max(held + choosing, *map(peak_bytes, compiled.values()))
     estimate = plan.largest_need(work) - plan.runtime_bytes
     sizes = " | ".join(f"{size / 1e6:,.0f} MB" for size in (peak, estimate))

@@ -68,24 +68,27 @@ class Executor:
         cache, every_row, first_rows = self._run(key, partial(self.jitted_step, shape), self.weights, cache, batch)
         return cache, every_row, first_rows
 
-    def choose(
+    def sample(
         self, stages: SamplerStages, hidden: Array, settings: SamplingMetadata, num_tokens: Array
     ) -> SamplerOutput:
         """What follows each live row, on the host."""
         inputs, weights = (_WEIGHTS, _WEIGHTS, _ROWS, _ROWS, _ROWS), self.weights
 
-        def choose(*arguments: Any) -> Any:
-            return self._to_every_host(self._choose(stages, *arguments))
+        def sample(*arguments: Any) -> Any:
+            return self._to_every_host(self._sample(stages, *arguments))
 
         arguments = weights.final_norm, weights.head or weights.embedding, hidden, settings, num_tokens
-        jitted = partial(self._jit, choose, inputs, self._for_host)
-        return _on_host(self._run(("choose", stages, len(hidden)), jitted, *arguments))
+        jitted = partial(self._jit, sample, inputs, self._for_host)
+        return _on_host(self._run(("sample", stages, len(hidden)), jitted, *arguments))
 
-    def roll(
+    def decode_steps(
         self, weights: Weights, shape: WorkShape, stages: SamplerStages, cache: KVCache, *batch_settings_steps: Any
     ) -> tuple[KVCache, SamplerOutput]:
         """Several decoding steps in one dispatch. The choices are [rows, MOST_STEPS], on the host."""
-        key, jitted = ("roll", shape, stages, weights is self.weights), partial(self.jitted_roll, stages)
+        key, jitted = (
+            ("decode_steps", shape, stages, weights is self.weights),
+            partial(self.jitted_decode_steps, stages),
+        )
         cache, choices = self._run(key, jitted, weights, cache, *batch_settings_steps)
         return cache, _on_host(choices)
 
@@ -93,9 +96,9 @@ class Executor:
         step = partial(self._step, self.decode_rows(shape))
         return self._jit(step, (_WEIGHTS, _CACHE, _ROWS), (_CACHE, _ROWS, _ROWS), donate_argnums=1)
 
-    def jitted_roll(self, stages: SamplerStages) -> Any:
+    def jitted_decode_steps(self, stages: SamplerStages) -> Any:
         inputs = _WEIGHTS, _CACHE, _ROWS, _ROWS, _ROWS
-        return self._jit(partial(self._roll, stages), inputs, (_CACHE, self._for_host), donate_argnums=1)
+        return self._jit(partial(self._decode_steps, stages), inputs, (_CACHE, self._for_host), donate_argnums=1)
 
     def _empty_cache(self, shape: WorkShape) -> KVCache:
         spec = self.spec
@@ -106,7 +109,7 @@ class Executor:
         hidden, cache = self._transformer.hidden_states(weights, cache, batch)
         return cache, hidden, hidden[:first]
 
-    def _choose(
+    def _sample(
         self,
         stages: SamplerStages,
         norm: LayerNorm | None,
@@ -115,12 +118,12 @@ class Executor:
         settings: SamplingMetadata,
         num_tokens: Array,
     ) -> Any:
-        choose = partial(sample_token, stages=stages, vocab_size=self.spec.vocab_size, real_size=self.real_size)
+        sample = partial(sample_token, stages=stages, vocab_size=self.spec.vocab_size, real_size=self.real_size)
         return self.kernels.map_rows(
-            choose, num_tokens, self._transformer.logits(norm, head, hidden, num_tokens), settings
+            sample, num_tokens, self._transformer.logits(norm, head, hidden, num_tokens), settings
         )
 
-    def _roll(
+    def _decode_steps(
         self,
         stages: SamplerStages,
         weights: Weights,
@@ -131,18 +134,18 @@ class Executor:
     ) -> tuple[KVCache, Any]:
         head = weights.head or weights.embedding
 
-        def choose(hidden: Array, settings: SamplingMetadata) -> Any:
-            return self._choose(stages, weights.final_norm, head, hidden, settings, batch.num_logits)
+        def sample(hidden: Array, settings: SamplingMetadata) -> Any:
+            return self._sample(stages, weights.final_norm, head, hidden, settings, batch.num_logits)
 
         def advance(step: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
             cache, tokens, settings, choices = state
             now = replace(batch, tokens=tokens, positions=batch.positions + step)
             hidden, cache = self._transformer.hidden_states(weights, cache, now)
-            choice = choose(hidden, settings)
+            choice = sample(hidden, settings)
             choices = jax.tree.map(lambda every, latest: every.at[:, step].set(latest), choices, choice)
             return cache, choice.token, settings.after(choice.token, now.positions + 1), choices
 
-        one = jax.eval_shape(choose, jnp.zeros((len(batch.tokens), self.spec.width), jnp.float32), settings)
+        one = jax.eval_shape(sample, jnp.zeros((len(batch.tokens), self.spec.width), jnp.float32), settings)
         empty = jax.tree.map(lambda part: jnp.zeros((len(part), MOST_STEPS, *part.shape[1:]), part.dtype), one)
         cache, _, _, choices = jax.lax.fori_loop(0, steps[0], advance, (cache, batch.tokens, settings, empty))
         return cache, self._to_every_host(choices)

@@ -61,7 +61,7 @@ class ModelRunner:
         indices[target.replica] = source.index, target.index
         self._cache = self._executor.copy_slot(self._shape, self._cache, indices.ravel())
 
-    def chunk(self, chunks: list[ScheduledChunk]) -> list[list[TokenScore]]:
+    def run(self, chunks: list[ScheduledChunk]) -> list[list[TokenScore]]:
         """For each run, what follows each of its wanted positions."""
         executor, shape = self._executor, self._shape
         batch = self._batch(chunks, shape.prefill_rows)
@@ -77,10 +77,10 @@ class ModelRunner:
             self._wanted_rows(chunks, len(hidden)),
             SamplerStages.needed_by(chunk.sequence for chunk in chunks if chunk.logit_positions),
         )
-        choices = executor.choose(stages, hidden, self._settings(chunks, rows, stages, len(hidden)), batch.num_logits)
+        choices = executor.sample(stages, hidden, self._settings(chunks, rows, stages, len(hidden)), batch.num_logits)
         return [_scores(choices, own) for own in rows]
 
-    def roll(self, chunks: list[ScheduledChunk], steps: int, weights: Weights) -> list[list[TokenScore]]:
+    def decode_steps(self, chunks: list[ScheduledChunk], steps: int, weights: Weights) -> list[list[TokenScore]]:
         """For runs of one token, the next `steps` that these weights would pick."""
         batch = self._batch(chunks, self._executor.decode_rows(self._shape))
         rows, stages = (
@@ -88,7 +88,9 @@ class ModelRunner:
             SamplerStages.needed_by(chunk.sequence for chunk in chunks),
         )
         settings, counts = self._settings(chunks, rows, stages, len(batch.tokens)), np.full(self._replicas, steps, "i")
-        self._cache, choices = self._executor.roll(weights, self._shape, stages, self._cache, batch, settings, counts)
+        self._cache, choices = self._executor.decode_steps(
+            weights, self._shape, stages, self._cache, batch, settings, counts
+        )
         return [_scores(choices, (own.start, slice(steps))) for own in rows]
 
     def _wanted_rows(self, chunks: list[ScheduledChunk], count: int) -> list[slice]:

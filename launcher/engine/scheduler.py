@@ -46,22 +46,22 @@ class Scheduler:
         self._steps += 1
         chunks = self._schedule()
         if any(not chunk.sequence.new_tokens for chunk in chunks):
-            self._read(chunks)
+            self._run_step(chunks)
         elif chunks:
-            with self._proposer.guessing(chunks, self._runner) as guessed:
-                (self._read if any(chunk.draft_tokens for chunk in guessed) else self._roll)(guessed)
+            with self._proposer.proposing(chunks, self._runner) as proposed:
+                (self._run_step if any(chunk.draft_tokens for chunk in proposed) else self._decode_steps)(proposed)
         for sequence in [sequence for sequence in self._seats if sequence.finish_reason]:
             self.remove(sequence)
 
-    def _read(self, chunks: list[ScheduledChunk]) -> None:
-        for chunk, scores in zip(chunks, self._runner.chunk(chunks), strict=True):
+    def _run_step(self, chunks: list[ScheduledChunk]) -> None:
+        for chunk, scores in zip(chunks, self._runner.run(chunks), strict=True):
             self._record(chunk, scores)
 
-    def _roll(self, chunks: list[ScheduledChunk]) -> None:
+    def _decode_steps(self, chunks: list[ScheduledChunk]) -> None:
         """Steps past an end-of-text token are wasted, so their number grows only as the text does."""
         longest, started = max(chunk.sequence.new_tokens for chunk in chunks), self._executor.clock()
         steps = min(self._most_steps, 1 + longest // 4, 1 + min(chunk.room for chunk in chunks))
-        for chunk, scores in zip(chunks, self._runner.roll(chunks, steps, self._executor.weights), strict=True):
+        for chunk, scores in zip(chunks, self._runner.decode_steps(chunks, steps, self._executor.weights), strict=True):
             self._record(chunk.with_draft_tokens([score.token for score in scores[:-1]]), scores)
         if not self._executor.several_hosts:  # whose timings would differ
             self._most_steps = min(MOST_STEPS, 1 + int(steps * _SECONDS_A_ROLL / (self._executor.clock() - started)))

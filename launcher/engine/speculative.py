@@ -50,14 +50,14 @@ class Proposer:
 
     def __init__(self, executor: Executor, has_room_for_sketch: bool) -> None:
         self._executor, self._may_sketch = executor, has_room_for_sketch
-        self._sketch: Weights | None = None
+        self._draft_model: Weights | None = None
         self._lock = threading.Lock()
         self._steps, self._repeats, self._sketches = 0, Payoff(), Payoff()
         self._plain_seconds: dict[int, deque[float]] = defaultdict(partial(deque, maxlen=_TIMED_STEPS))  # by runs
-        self.guessed = self.confirmed = 0
+        self.proposed = self.accepted = 0
 
     @contextlib.contextmanager
-    def guessing(self, chunks: list[ScheduledChunk], runner: ModelRunner) -> Iterator[list[ScheduledChunk]]:
+    def proposing(self, chunks: list[ScheduledChunk], runner: ModelRunner) -> Iterator[list[ScheduledChunk]]:
         """The runs with their guesses. The caller runs and records them inside, so that this can time it."""
         executor = self._executor
         most = executor.kernels.spare_rows // len(chunks) - 1
@@ -72,43 +72,43 @@ class Proposer:
             return
         self._steps += 1
         plain, payoff = self._plain_seconds[len(chunks)], None
-        sketch = self._ready_sketch(chunks) if self._steps >= self._sketches.resumes_at else None
+        draft_model = self._ready_draft_model(chunks) if self._steps >= self._sketches.resumes_at else None
         started = executor.clock()
         if len(plain) == _TIMED_STEPS and self._steps % _STEPS_BETWEEN_TIMINGS:
-            chunks, payoff = self._guess(chunks, most, runner, sketch)
+            chunks, payoff = self._propose(chunks, most, runner, draft_model)
         yield chunks
         seconds, made = executor.clock() - started, [chunk.sequence.cached - chunk.start for chunk in chunks]
         if payoff is None:
             plain.append(seconds / max(made))
         else:
             payoff.record(fmean(made) - seconds / median(plain), self._steps)
-            self.guessed += sum(len(chunk.draft_tokens) for chunk in chunks)
-            self.confirmed += sum(made) - len(chunks)
+            self.proposed += sum(len(chunk.draft_tokens) for chunk in chunks)
+            self.accepted += sum(made) - len(chunks)
 
-    def _guess(
-        self, chunks: list[ScheduledChunk], most: int, runner: ModelRunner, sketch: Weights | None
+    def _propose(
+        self, chunks: list[ScheduledChunk], most: int, runner: ModelRunner, draft_model: Weights | None
     ) -> tuple[list[ScheduledChunk], Payoff | None]:
-        matches = _MATCHES[: -1 if sketch else None] if self._steps >= self._repeats.resumes_at else ()
-        guessed = [
+        matches = _MATCHES[: -1 if draft_model else None] if self._steps >= self._repeats.resumes_at else ()
+        proposed = [
             chunk.with_draft_tokens(repeated(chunk.sequence.tokens, matches, min(most, chunk.room))) for chunk in chunks
         ]
-        bare = [chunk for chunk in guessed if chunk.room and not chunk.draft_tokens]
-        if not (sketch and bare):
-            return guessed, self._repeats if any(chunk.draft_tokens for chunk in guessed) else None
+        bare = [chunk for chunk in proposed if chunk.room and not chunk.draft_tokens]
+        if not (draft_model and bare):
+            return proposed, self._repeats if any(chunk.draft_tokens for chunk in proposed) else None
         # The sketch writes to the model's own cache, at places that the model then writes again.
-        rolled = runner.roll(bare, min(most // 2, _MOST_SKETCHED, *(chunk.room for chunk in bare)), sketch)
+        rolled = runner.decode_steps(bare, min(most // 2, _MOST_SKETCHED, *(chunk.room for chunk in bare)), draft_model)
         sketched = {chunk.sequence: [score.token for score in own] for chunk, own in zip(bare, rolled, strict=True)}
         return [
             chunk.with_draft_tokens(sketched[chunk.sequence]) if chunk.sequence in sketched else chunk
-            for chunk in guessed
+            for chunk in proposed
         ], self._sketches
 
-    def _ready_sketch(self, chunks: list[ScheduledChunk]) -> Weights | None:
+    def _ready_draft_model(self, chunks: list[ScheduledChunk]) -> Weights | None:
         with self._lock:
             is_wanted = any(chunk.room >= _WORTH_A_DRAFT_MODEL for chunk in chunks)
-            if self._sketch is None and self._may_sketch and is_wanted:
-                self._sketch = _sketch_of(self._executor)
-        return self._sketch
+            if self._draft_model is None and self._may_sketch and is_wanted:
+                self._draft_model = _draft_model_of(self._executor)
+        return self._draft_model
 
 
 def repeated(tokens: list[int], matches: tuple[int, ...], most: int) -> list[int]:
@@ -121,7 +121,7 @@ def repeated(tokens: list[int], matches: tuple[int, ...], most: int) -> list[int
     return []
 
 
-def _sketch_of(executor: Executor) -> Weights:
+def _draft_model_of(executor: Executor) -> Weights:
     weights, kernels, placement = executor.weights, executor.kernels, Placement(executor.mesh)
 
     def rounded(part: object) -> object:

@@ -33,12 +33,12 @@ def test_results_are_the_same_in_every_bit(tmp_path, always_guessing, family, me
         model.proposer = proposer = Proposer(model.executor, has_sketch)
         prompts = random_prompts(0, [200, 1, 30])
         plain = model.generate(prompts, no_speculation=True, **options)
-        assert proposer.guessed == 0
+        assert proposer.proposed == 0
         assert model.generate(prompts, **options) == plain
         if has_sketch and "stop" not in options:  # the sketch is mostly right, and its mistakes are caught
-            assert 0.6 * proposer.guessed < proposer.confirmed <= proposer.guessed - (options is not GREEDY)
+            assert 0.6 * proposer.proposed < proposer.accepted <= proposer.proposed - (options is not GREEDY)
         elif options is GREEDY:
-            assert proposer.confirmed > 0
+            assert proposer.accepted > 0
 
 
 def test_guesses_that_lose_time_become_rare(tmp_path, monkeypatch):
@@ -52,7 +52,7 @@ def test_guesses_that_lose_time_become_rare(tmp_path, monkeypatch):
     monkeypatch.setattr(model.executor, "clock", ticks.__next__)
     monkeypatch.setattr(speculative, "repeated", lambda *asked: slow_and_wrong(*asked) if asked[1] else [])
     model.generate([[1]], max_new_tokens=1000, seed=0, ignore_eos=True)
-    assert 0 < model.proposer.guessed < 30
+    assert 0 < model.proposer.proposed < 30
 
 
 def test_repeats_are_found_at_their_latest_and_longest():

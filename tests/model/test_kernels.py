@@ -154,7 +154,7 @@ def test_kernels_built_for_another_processor(setup, settings):
     script = f"from launcher.model.kernels.cpu import target\n{setup}\nimport pytest\nraise SystemExit(pytest.main())"
     start = [sys.executable, "-c", script]
     # Attention has the float32 tile too.
-    chosen = "not (another_processor or avx_512 or jax or xla or signature or int8-float32 or look_up and float32)"
+    chosen = "not (another_processor or avx_512 or jax or xla or int8-float32 or look_up and float32)"
     arguments = [__file__, "-q", "--noconftest", "-p", "no:cacheprovider", "-k", chosen]
     result = launch(*arguments, start=start, cwd=ROOT, status=None, JAX_PLATFORMS="cpu", **settings)
     assert result.returncode == 0, result.stdout

@@ -46,7 +46,7 @@ def test_a_step_sums_each_branch_once_and_gathers_only_logits(tmp_path, kernels,
     model.generate([[1, 2, 3]], max_new_tokens=2)
     texts = {key[0]: program.as_text() for key, program in model.executor.compiled.items()}
     sums = 1 + 3 * (1 if family == "gptj" else 2)  # the embedding's, and the layers'
-    for program, expected in {"step": (sums, 0), "choose": (0, 1), "roll": (sums, 1)}.items():
+    for program, expected in {"step": (sums, 0), "sample": (0, 1), "decode_steps": (sums, 1)}.items():
         found = COLLECTIVE.findall(texts[program])
         assert Counter(kind for _, kind in found) == Counter(
             dict(zip(["all-reduce", "all-gather"], expected, strict=True))
@@ -90,7 +90,7 @@ def test_gpt_j_6b_lowers_for_accelerators(platform, data, shards, rows):
     if rows == slots:
         per_row, key = array(["data"], rows), array(["data"], rows, 2, dtype=np.uint32)
         settings = SamplingMetadata(batch.tokens, temperature=per_row, key=key, top_k=per_row, top_p=per_row)
-        jitted = executor.jitted_roll(SamplerStages(False, True, True, True, False, True, True))
+        jitted = executor.jitted_decode_steps(SamplerStages(False, True, True, True, False, True, True))
         arguments += (settings, batch.num_seqs)
     module = jax.export.export(jitted, platforms=[platform])(*arguments)
     assert (module.platforms, module.nr_devices) == ((platform,), data * shards)

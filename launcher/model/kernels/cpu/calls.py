@@ -228,4 +228,5 @@ def _look_up_integers(weight: Array, storage: Storage, panel: Array, place: Arra
     scale_words = weight[panel, :, PANEL * steps + place % LANES]
     scale_bits = scale_words >> (16 * (place[:, None] // LANES)) << 16
     scales = jax.lax.bitcast_convert_type(scale_bits, jnp.float32)
-    return (integers * scales[..., None, None]).reshape(len(panel), -1)
+    values: Array = integers * scales[..., None, None]
+    return values.reshape(len(panel), -1)
