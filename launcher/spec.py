@@ -41,7 +41,9 @@ class ModelSpec:
     scaled_attention: bool
     tied_head: bool
     rotary_pairing: RotaryPairing = "adjacent"
-    parallel_block: bool = False  # one norm feeds attention and the MLP side by side
+    rotary_base: float = 10000
+    parallel_block: bool = False  # the MLP reads the layer's input, beside attention and not after it
+    shared_norm: bool = False  # in a parallel block, attention's norm feeds the MLP too
     qkv_bias: bool = True
     out_bias: bool = True  # of attention's output projection
     head_bias: bool = False
@@ -116,7 +118,7 @@ class ModelSpec:
                 for part in ("query", "key", "value"):
                     add_linear(f"{layer}.{part}", "embed", "heads", bias=self.qkv_bias)
                 add_linear(f"{layer}.attention_out", "heads", "embed", bias=self.out_bias)
-            if not self.parallel_block:
+            if not self.shared_norm:
                 add_branch(f"{layer}.mlp")
             for mlp in ("macaron", "mlp") if self.macaron else ("mlp",):
                 add_linear(f"{layer}.{mlp}_in", "embed", "mlp")

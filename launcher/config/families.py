@@ -8,5 +8,5 @@ from launcher.spec import Family
 FEATURES: dict[Family, dict[str, Any]] = {
     "gpt2": {},
     "gpt-neo": {"qkv_bias": False},
-    "gpt-j": {"parallel_block": True, "qkv_bias": False, "out_bias": False, "head_bias": True},
+    "gpt-j": {"parallel_block": True, "shared_norm": True, "qkv_bias": False, "out_bias": False, "head_bias": True},
 }

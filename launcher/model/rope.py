@@ -6,13 +6,11 @@ from jax import Array
 
 from launcher.spec import ModelSpec
 
-_BASE = 10000
-
 
 def rope_cos_sin_table(spec: ModelSpec) -> np.ndarray:
     """Cosines and sines [2, context, rotary_dims / 2], of angles rounded to float32 as the original's are."""
     exponents = np.arange(0, spec.rotary_dims, 2, dtype=np.float32) / spec.rotary_dims
-    frequencies = 1 / np.float32(_BASE) ** exponents
+    frequencies = 1 / np.float32(spec.rotary_base) ** exponents
     angles = np.outer(np.arange(spec.context, dtype=np.float32), frequencies)
     return np.stack([np.cos(angles), np.sin(angles)])
 

@@ -92,7 +92,7 @@ class Transformer:
         residual = _on_first_shard(x[kept])
         residual = self._add_projection(residual, attended[kept], attention.out_proj, attention.scale, num_kept)
         if self.spec.parallel_block:  # the MLP does not wait for attention, so the devices sum only once
-            mlp_input = normed[kept]
+            mlp_input = normed[kept] if self.spec.shared_norm else x[kept]
         else:
             mlp_input = _all_reduce(residual)
             residual = _on_first_shard(mlp_input)

@@ -31,6 +31,7 @@ def as_linear(kernels, matrix, bias):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (37, 65), (801, 200)])
+@pytest.mark.bounds
 def test_linear_and_look_up(dtype, inputs, outputs):
     random = np.random.default_rng(inputs)
     matrix = random.normal(0, inputs**-0.5, (inputs, outputs)).astype(DTYPES[dtype])
@@ -52,6 +53,7 @@ def test_linear_and_look_up(dtype, inputs, outputs):
 @pytest.mark.parametrize("kind", BOTH, ids=["numba", "jax"])
 @pytest.mark.parametrize(("storage", "dtype"), [("int8", "float32"), ("int8", "bfloat16"), ("int4", "float16")])
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (801, 70)])
+@pytest.mark.bounds
 def test_integer_weights_are_within_half_a_step_and_multiply_as_they_read(kind, storage, dtype, inputs, outputs):
     random, kernels, storage = np.random.default_rng(inputs), kind(), STORAGES[storage]
     matrix, x = random.normal(size=(inputs, outputs)), random.normal(size=(20, inputs)).astype(np.float32)
@@ -111,6 +113,7 @@ def test_normalize(width):
 
 
 @pytest.mark.parametrize(("head_dim", "window", "length"), [(5, 1000, 320), (64, 1, 64), (80, 70, 128)])
+@pytest.mark.bounds
 def test_attend_over_random_schedules(head_dim, window, length):
     random, slots, heads, rows = np.random.default_rng(head_dim), 3, 2, 40
     kinds = (*BOTH, lambda: XlaKernels(worth_a_branch=0))

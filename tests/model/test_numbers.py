@@ -18,6 +18,7 @@ RECORDED = json.loads((ROOT / "tests/reference/transformers.json").read_text("ut
 
 
 @pytest.mark.parametrize(("family", "dtype"), list(zip(FAMILIES, DTYPES, strict=True)))
+@pytest.mark.bounds
 def test_cached_chunked_and_batched_equals_one_full_pass(tmp_path, kernels, family, dtype):
     tiny = make_tiny(tmp_path, family, dtype=dtype, context=700, window=40)
     prompts = random_prompts(1, [1, 650, 2, 256, 257, 31, 300])

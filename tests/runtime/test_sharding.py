@@ -146,6 +146,7 @@ def start(two_hosts):
 
 
 @pytest.mark.parametrize(("devices", "mesh"), [("cpu", "model:2"), ("cpu:2", "data:2,model:2"), ("cpu", None)])
+@pytest.mark.bounds
 def test_two_processes_give_one_devices_results_and_one_prints(tmp_path, start, devices, mesh):
     tiny = make_tiny(tmp_path, "gptj", heads=3)
     # Only the first process's share of this matrix fits bfloat16, so the two must agree on its type.
