@@ -89,7 +89,7 @@ class Prediction:
             record.weights()  # read now, while the model takes no memory
         model = start_model(self.preflight, jobs.work, (jobs.digest, self.params), progress, self.options)
         weights = record.weights() if record else {}
-        skipped, replayed = model.group.from_first([written.results, to_replay])  # process 0 has the file
+        skipped, replayed = model.group.broadcast([written.results, to_replay])  # process 0 has the file
         if replayed:
             last_jobs = list(islice(jobs, skipped - replayed, skipped))
             self._check_by_replaying(model, last_jobs, jobs.work, written)
