@@ -25,6 +25,7 @@ class Tensor:
     shape: tuple[int, ...]
     dtype: np.dtype
     fetch: Callable[[Box], list[Piece]]  # in as many pieces as the files hold it in, which saves a copy
+    quantized_bits: int | None = None  # of a value in the file, if `fetch` dequantises it. Scales are not counted.
 
     @property
     def nbytes(self) -> int:
@@ -100,14 +101,21 @@ class Tensor:
         yield from (self[start : start + rows] for start in range(0, self.shape[0], rows))
 
 
-def sliceable(file: AnyPath, shape: Sequence[int], dtype: Any, read: Callable[[Box], np.ndarray]) -> Tensor:
+def sliceable(
+    file: AnyPath,
+    shape: Sequence[int],
+    dtype: Any,
+    read: Callable[[Box], np.ndarray],
+    *,
+    quantized_bits: int | None = None,
+) -> Tensor:
     """A tensor whose values in any box come from `read`."""
 
     def fetch(box: Box) -> list[Piece]:
         corner = (0,) * len(box)
         return [(corner, np.asarray(read(box)))]
 
-    return Tensor(file, tuple(shape), np.dtype(dtype), fetch)
+    return Tensor(file, tuple(shape), np.dtype(dtype), fetch, quantized_bits)
 
 
 def joined(parts: Sequence[Tensor], axis: int) -> Tensor:
@@ -133,7 +141,7 @@ def joined(parts: Sequence[Tensor], axis: int) -> Tensor:
 
     shape = with_axis(parts[0].shape, edges[-1])
     dtype = np.result_type(*(part.dtype for part in parts))
-    return Tensor(parts[0].file, shape, dtype, fetch)
+    return Tensor(parts[0].file, shape, dtype, fetch, parts[0].quantized_bits)
 
 
 def rounded(array: np.ndarray, dtype: str, name: str) -> np.ndarray:
