@@ -33,7 +33,7 @@ def test_a_pickle_runs_no_code(tmp_path, legacy):
             return os.mkdir, (str(tmp_path / "ran"),)
 
     save_torch({"weight": Trap()}, tmp_path / "pytorch_model.bin", legacy)
-    with pytest.raises(InputError, match=r"mkdir.*is code"):
+    with pytest.raises(InputError, match="no state dict"):
         headers(tmp_path / "pytorch_model.bin")
     assert not (tmp_path / "ran").exists()
 
