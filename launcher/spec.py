@@ -5,7 +5,7 @@ from typing import Literal
 
 from launcher.errors import InputError
 
-Family = Literal["gpt2", "gpt-neo", "gpt-j"]
+Family = Literal["gpt2", "gpt-neo", "gpt-j", "gpt-neox", "codegen"]
 Activation = Literal["gelu_tanh", "gelu_erf", "relu", "silu"]
 RotaryPairing = Literal["adjacent", "halves"]  # feature 2i turns with 2i + 1, or i with i + rotary_dims / 2
 Axis = Literal["embed", "heads", "mlp", "vocab", "position"]
@@ -48,6 +48,7 @@ class ModelSpec:
     out_bias: bool = True  # of attention's output projection
     head_bias: bool = False
     final_norm: bool = True
+    qkv_cores: int | None = None  # how many runs of heads CodeGen's fused matrix is stored in, or None if nobody says
     # Options of the original tools, which transformers lacks.
     rezero: bool = False  # layers have no norms, and scale each branch by a learnt number
     macaron: bool = False  # layers start with a second MLP, and both count half
@@ -61,6 +62,8 @@ class ModelSpec:
                 f"{self.rotary_dims} rotary dimensions do not fit: use an even number up to the head size, "
                 f"{self.head_dim}."
             )
+        if self.qkv_cores and self.heads % self.qkv_cores:
+            raise InputError(f"{self.heads} heads do not divide among {self.qkv_cores} cores. Correct one of them.")
         if len(self.windows) != self.layers:
             raise InputError(
                 f"the attention pattern covers {len(self.windows)} layers but the model has {self.layers}. "

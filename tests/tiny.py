@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from tests.reference import numpy_model
 
 FAMILIES = ("gpt2", "gpt_neo", "gptj")
+DESCENDANTS = ("gpt_neox", "codegen")  # apart, since most tests that loop over the families would learn nothing more
 MERGES = [("t", "h"), ("th", "e"), ("Ġ", "the"), ("i", "n"), ("Ġ", "a")]
 END = 256 + len(MERGES)
 TOKENS = END + 1
@@ -62,8 +63,8 @@ def make_tiny(
     tokenizer=True, seed=0, **settings,
 ):  # fmt: skip
     random, width, tensors = np.random.default_rng(seed), heads * head_dim, {}
-    is_neo, is_j = family == "gpt_neo", family == "gptj"
-    mlp = settings.get("n_inner", 4 * width)
+    is_neo, is_j = family == "gpt_neo", family in ("gptj", "codegen")
+    mlp = settings.get("n_inner") or settings.get("intermediate_size") or 4 * width
 
     def add(name, *shape, scale=0.1, mean=0.0):
         tensors[name] = random.normal(mean, scale, shape).astype(DTYPES[dtype])
@@ -81,6 +82,9 @@ def make_tiny(
     norm("transformer.ln_f")
     if is_j:
         dense("lm_head", width, vocab)
+    elif family == "gpt_neox":
+        if not settings.get("tie_word_embeddings"):
+            dense("lm_head", width, vocab, bias=False)
     else:
         add("transformer.wpe.weight", context, width, scale=0.3)
     for layer in range(layers):
@@ -90,6 +94,12 @@ def make_tiny(
         if family == "gpt2":
             dense(f"{block}.attn.c_attn", width, 3 * width)
             dense(f"{block}.attn.c_proj", width, width)
+        elif family == "gpt_neox":
+            dense(f"{block}.attn.c_attn", width, 3 * width, bias=settings.get("attention_bias", True))
+            dense(f"{block}.attn.c_proj", width, width, bias=settings.get("attention_bias", True))
+        elif family == "codegen":
+            dense(f"{block}.attn.qkv_proj", width, 3 * width, bias=False)
+            dense(f"{block}.attn.out_proj", width, width, bias=False)
         else:
             for part in ("q", "k", "v", "out"):
                 dense(f"{block}.attn{'.attention' * is_neo}.{part}_proj", width, width, bias=is_neo and part == "out")
@@ -100,6 +110,10 @@ def make_tiny(
     if is_neo:
         config |= {"num_layers": layers, "num_heads": heads, "hidden_size": width, "max_position_embeddings": context}
         config |= {"attention_layers": (["global", "local"] * layers)[:layers], "window_size": window}
+    elif family == "gpt_neox":
+        config |= {"num_hidden_layers": layers, "num_attention_heads": heads, "hidden_size": width}
+        config |= {"max_position_embeddings": context, "intermediate_size": mlp, "rotary_pct": 0.5}
+        tensors = {numpy_model.renamed(name, numpy_model.NEOX_NAMES): tensor for name, tensor in tensors.items()}
     else:
         config |= {"n_layer": layers, "n_head": heads, "n_embd": width, "n_positions": context}
     if is_j:

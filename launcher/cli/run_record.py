@@ -104,6 +104,10 @@ class RunRecord:
             "activation": spec.activation,
             "norm_epsilon": spec.norm_epsilon,
             "scaled_attention": spec.scaled_attention,
+            "rotary_base": spec.rotary_base,
+            "parallel_block": spec.parallel_block,
+            "shared_norm": spec.shared_norm,
+            "qkv_cores": spec.qkv_cores,
         }
         return dict(json.loads(json.dumps(settings)))  # as they come back from the file
 

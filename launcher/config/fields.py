@@ -61,6 +61,21 @@ class Fields:
             raise InputError(f"{key} is {brief(self.values[key])}, which is not supported. {suggest(word, choices)}")
         return choices[word]
 
+    def section(self, key: str) -> "Fields":
+        """The keys and values under a key. An absent section is empty."""
+        values = self._get(key, {})
+        if not isinstance(values, dict):
+            self.refuse(key, "keys and their values")
+        return Fields(values)
+
+    def rotary_dims(self, key: str, default: float, head_dim: int) -> int:
+        """The features of a head that rotate, from a key that gives their share."""
+        share = self.positive(key, default)
+        dims = int(head_dim * min(share, 1))
+        if share > 1 or dims == 0 or dims % 2:
+            self.refuse(key, f"a share, up to 1, that makes an even number of a head's {head_dim} features")
+        return dims
+
     def token_ids(self, key: str) -> tuple[int, ...] | None:
         """The token ids of a key that holds one, a list or null; or None if the key is absent."""
         if key not in self.values:

@@ -1,5 +1,6 @@
 """The config.json that transformers writes. A missing key has the default that transformers gives it."""
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "swish": "silu",
 }
 _UNSUPPORTED = ("scale_attn_by_inverse_layer_idx", "add_cross_attention", "pruned_heads", "quantization_config")
+TRANSFORMERS_QKV_CORES = 4  # a constant in the code of its CodeGen
 
 
 class Key(NamedTuple):
@@ -44,6 +46,7 @@ class ModelType:
     activation_key: str = "activation_function"
     norm_epsilon_key: str = "layer_norm_epsilon"
     default_activation: str = "gelu_new"
+    default_mlp_width: int | None = None  # None is 4 times the width
     default_vocab_size: int = 50257
     default_tied_head: bool = True
 
@@ -80,6 +83,51 @@ def _write_gpt_j(spec: ModelSpec) -> dict[str, Any]:
     return {"rotary_dim": spec.rotary_dims}
 
 
+def _read_gpt_neox(fields: Fields, head_dim: int) -> dict[str, Any]:
+    for key in ("rope_parameters", "rope_scaling"):
+        section = fields.section(key).values
+        if section.get("rope_type", section.get("type", "default")) != "default":
+            fields.refuse(key, "of the default type: launch does not scale rotary positions")
+    # transformers 5 moved these two settings into rope_parameters, under other names.
+    rope = Fields({**fields.values, **fields.section("rope_parameters").values})
+    share_key = "partial_rotary_factor" if "partial_rotary_factor" in rope.values else "rotary_pct"
+    base_key = "rope_theta" if "rope_theta" in rope.values else "rotary_emb_base"
+    has_bias = fields.flag("attention_bias", True)
+    return {
+        "rotary_dims": rope.rotary_dims(share_key, 0.25, head_dim),
+        "rotary_base": rope.positive(base_key, 10000),
+        "parallel_block": fields.flag("use_parallel_residual", True),
+        "qkv_bias": has_bias,
+        "out_bias": has_bias,
+    }
+
+
+def _write_gpt_neox(spec: ModelSpec) -> dict[str, Any]:
+    share = spec.rotary_dims / spec.head_dim
+    if int(spec.head_dim * share) < spec.rotary_dims:  # readers round the product down
+        share = math.nextafter(share, 1)
+    return {
+        "rotary_pct": share,
+        "rotary_emb_base": spec.rotary_base,
+        "use_parallel_residual": spec.parallel_block,
+        "attention_bias": spec.qkv_bias,
+    }
+
+
+def _read_codegen(fields: Fields, head_dim: int) -> dict[str, Any]:
+    return _read_gpt_j(fields, head_dim) | {"qkv_cores": _codegen_cores(fields)}
+
+
+def _codegen_cores(fields: Fields) -> int | None:
+    """CodeGen's core count, or None if it ran with code of its own, as CodeGen2 does, which may have another."""
+    if fields.values.get("mp_num") is not None:
+        return fields.integer("mp_num")
+    origin = str(fields.values.get("_name_or_path")).lower()
+    if fields.values.get("auto_map") or "head_dim" in fields.values or re.search(r"codegen2(?!\d*[bm]\b)", origin):
+        return None
+    return TRANSFORMERS_QKV_CORES
+
+
 MODEL_TYPES = {
     "gpt2": ModelType(
         family="gpt2",
@@ -114,6 +162,35 @@ MODEL_TYPES = {
         default_vocab_size=50400,
         default_tied_head=False,
     ),
+    "gpt_neox": ModelType(
+        family="gpt-neox",
+        architecture="GPTNeoXForCausalLM",
+        layers=Key("num_hidden_layers", 44),
+        heads=Key("num_attention_heads", 64),
+        width=Key("hidden_size", 6144),
+        context=Key("max_position_embeddings", 2048),
+        read_own=_read_gpt_neox,
+        write_own=_write_gpt_neox,
+        mlp_width_key="intermediate_size",
+        activation_key="hidden_act",
+        norm_epsilon_key="layer_norm_eps",
+        default_activation="gelu",
+        default_mlp_width=24576,
+        default_vocab_size=50432,
+        default_tied_head=False,
+    ),
+    "codegen": ModelType(
+        family="codegen",
+        architecture="CodeGenForCausalLM",
+        layers=Key("n_layer", 28),
+        heads=Key("n_head", 16),
+        width=Key("n_embd", 4096),
+        context=Key("n_positions", 2048),
+        read_own=_read_codegen,
+        write_own=_write_gpt_j,
+        default_vocab_size=50400,
+        default_tied_head=False,
+    ),
 }
 
 
@@ -143,7 +220,7 @@ def _read_spec(fields: Fields, model_type: ModelType) -> ModelSpec:
         layers=layers,
         heads=heads,
         width=width,
-        mlp_width=fields.integer(model_type.mlp_width_key, 4 * width),
+        mlp_width=fields.integer(model_type.mlp_width_key, model_type.default_mlp_width or 4 * width),
         vocab_size=fields.integer("vocab_size", model_type.default_vocab_size),
         context=context,
         activation=fields.choice(model_type.activation_key, _ACTIVATIONS, model_type.default_activation),

@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from launcher.checkpoints.containers import SHARD_INDEX
 from launcher.checkpoints.formats import keras
 from launcher.checkpoints.source import Source
-from launcher.config import gpt_neo
+from launcher.config import gpt_neo, huggingface
 from launcher.config.fields import Config
 from launcher.config.huggingface import keras_used_erf
 from launcher.errors import InputError, Option, brief
@@ -24,6 +24,8 @@ def agreed_spec(source: Source) -> ModelSpec:
     if source.saved_config:
         _require_agreement(source.config, source.saved_config)
     _refuse_repository_config(source)
+    if source.config.spec.family == "codegen":
+        return replace(source.config.spec, qkv_cores=_stated_cores(source))
     is_keras = source.checkpoint.name.removesuffix(SHARD_INDEX).endswith(keras.FORMAT.suffixes)
     if is_keras and keras_used_erf(source.saved_config or source.config):
         return replace(source.config.spec, activation="gelu_erf")
@@ -34,6 +36,8 @@ def _require_agreement(config: Config, saved: Config) -> None:
     ours = asdict(config.spec)
     theirs = asdict(saved.spec)
     keys = [key for key in ours if ours[key] != theirs[key] and key not in _SHOWN_BY_TENSORS]
+    if None in (config.spec.qkv_cores, saved.spec.qkv_cores):  # one config may supply what the other lacks
+        keys = [key for key in keys if key != "qkv_cores"]
     if keys:
         differences = "; ".join(f"{key} {brief(ours[key], 40)} against {brief(theirs[key], 40)}" for key in keys)
         raise InputError(
@@ -42,6 +46,20 @@ def _require_agreement(config: Config, saved: Config) -> None:
             Option("config"),
             ", or correct the config that is wrong.",
         )
+
+
+def _stated_cores(source: Source) -> int:
+    """The core count that orders CodeGen's fused matrix. With a wrong one, every shape would still fit."""
+    for config in source.configs:
+        if config.spec.qkv_cores:
+            return config.spec.qkv_cores
+    config = source.config
+    line = '"mp_num": N' if config.dialect == huggingface.NAME else "qkv_cores: N"
+    raise InputError(
+        f"{config.path} does not say for how many cores this CodeGen's qkv_proj is ordered, and the weights cannot "
+        f"tell. Add {line} to it, where N is mp_num in the model's modeling_codegen.py: 4 for the first CodeGen "
+        "models, and reportedly 8 for CodeGen2-1B."
+    )
 
 
 def _refuse_repository_config(source: Source) -> None:

@@ -6,7 +6,11 @@ from pathlib import Path
 import torch
 import transformers
 
-MODELS = {"gpt-neo-125m": "EleutherAI/gpt-neo-125m", "gpt2": "openai-community/gpt2"}
+MODELS = {
+    "gpt-neo-125m": "EleutherAI/gpt-neo-125m",
+    "gpt2": "openai-community/gpt2",
+    "pythia-70m": "EleutherAI/pythia-70m",
+}
 NEW_TOKENS = 24
 TRADES = ["pilot", "cooper", "weaver", "surveyor", "baker", "printer", "mason"]
 GOODS = ["salt", "rope", "lamp oil", "timber", "flour"]

@@ -1,6 +1,6 @@
 """The layouts that launch reads. The first that recognises a checkpoint's names is used."""
 
-from launcher.checkpoints.layouts import gpt2, gpt_j, gpt_neo, mesh_tensorflow, mesh_transformer_jax
+from launcher.checkpoints.layouts import codegen, gpt2, gpt_j, gpt_neo, gpt_neox, mesh_tensorflow, mesh_transformer_jax
 from launcher.checkpoints.layouts.base import Renamed, Stored
 from launcher.errors import InputError, brief
 from launcher.spec import ModelSpec
@@ -11,6 +11,8 @@ LAYOUTS = (
     gpt2.LAYOUT,
     gpt_neo.LAYOUT,
     gpt_j.LAYOUT,
+    gpt_neox.LAYOUT,
+    codegen.LAYOUT,
 )
 
 

@@ -19,7 +19,7 @@ _SAFETENSORS = re.compile(rb'.{8}\{"__metadata__": \{"format": "pt"\}, "', re.DO
 _ORBAX_KEYS = ["tree_metadata", "use_ocdbt", "use_zarr3"]
 _MTJ_META = re.compile(rb'\{"step": (\d+), "checkpoints": \[\1\], "aux": \{\}\}')
 _GENERATION_CONFIG = re.compile(rb'\n  "eos_token_id": [^"]+\n}\n\Z')
-_GGUF_KEYS = (b"general.architecture", b"general.file_type", b"gpt2.block_count")
+_GGUF_ARCHITECTURES = (b"gpt2", b"gptneox")
 _MOST_START_BYTES = 16 << 20
 
 
@@ -76,9 +76,19 @@ def _orbax_arrays(content: bytes) -> list[str]:
 
 
 def _is_our_gguf(start: bytes) -> bool:
-    architecture, file_type, layers = (re.escape(struct.pack("<Q", len(key)) + key) for key in _GGUF_KEYS)
-    pattern = b"GGUF.{20}" + architecture + b".{12}gpt2" + file_type + b".{8}" + layers
-    return not start or bool(re.match(pattern, start, re.DOTALL))
+    return not start or any(re.match(_gguf_pattern(name), start, re.DOTALL) for name in _GGUF_ARCHITECTURES)
+
+
+def _gguf_pattern(architecture: bytes) -> bytes:
+    """A pattern of the header and the first three keys."""
+
+    def text(value: bytes) -> bytes:
+        return re.escape(struct.pack("<Q", len(value)) + value)
+
+    first = text(b"general.architecture") + b".{4}" + text(architecture)
+    second = text(b"general.file_type") + b".{8}"
+    third = text(architecture + b".block_count")
+    return b"GGUF.{20}" + first + second + third
 
 
 def _raise(error: OSError) -> None:

@@ -45,7 +45,7 @@ class Export:
             "macaron layers": spec.macaron,
             "layers without attention": 0 in spec.windows,
             "an output layer with no norm before it (no_weight_tie)": not spec.final_norm,
-            "rotary positions outside GPT-J": spec.rotary_dims and spec.family != "gpt-j",
+            "rotary positions in GPT-Neo": spec.rotary_dims and spec.family == "gpt-neo",
         }
         if needed := [feature for feature, present in {**lacks, **everywhere}.items() if present]:
             raise InputError(
@@ -67,6 +67,17 @@ class Export:
             if bias.any():
                 tensors["embedding.weight"] = sliceable(table.file, table.shape, np.float32, read)
         return replace(self, tensors=tensors, spec=replace(self.spec, embedding_bias=False))
+
+    def with_two_norms(self) -> "Export":
+        """The model with a copy of each block's shared norm for its MLP, as other programs' GPT-NeoX needs."""
+        if not self.spec.shared_norm:
+            return self
+        copies = {
+            name.replace("attention_norm", "mlp_norm"): tensor
+            for name, tensor in self.tensors.items()
+            if "attention_norm" in name
+        }
+        return replace(self, tensors={**self.tensors, **copies}, spec=replace(self.spec, shared_norm=False))
 
     def type_of(self, tensor: Tensor) -> np.dtype:
         """The type that a tensor is written in. A count, such as mesh-transformer-jax's step, keeps its own."""

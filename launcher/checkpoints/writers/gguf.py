@@ -1,4 +1,4 @@
-"""GGUF, for llama.cpp, which runs GPT-2's architecture. A GPT-Neo is written as the GPT-2 that equals it."""
+"""GGUF, for llama.cpp, which runs GPT-2 and GPT-NeoX. A GPT-Neo is written as the GPT-2 that equals it."""
 
 import logging
 import math
@@ -26,9 +26,12 @@ _MODULES = {
 
 def check(export: Export) -> None:
     spec = export.spec
+    is_neox = spec.family == "gpt-neox"
     lacks = {
         "GPT-J's architecture": spec.family == "gpt-j",
-        f"{spec.activation} in GPT-2": "gelu" not in spec.activation,
+        "CodeGen's architecture": spec.family == "codegen",
+        "learnt positions in GPT-NeoX": is_neox and not spec.rotary_dims,
+        f"{spec.activation} in {'GPT-NeoX' if is_neox else 'GPT-2'}": "gelu" not in spec.activation,
     }
     export.require("llama.cpp", tuple(_TYPES), lacks)
     if export.dtype == "q8_0" and (spec.width % _Q8_BLOCK or spec.mlp_width % _Q8_BLOCK):
@@ -49,7 +52,8 @@ def write(export: Export, path: Path) -> None:
 
     spec = export.spec
     matrix_type, file_type = _TYPES[export.dtype or "float32"]
-    writer = gguf.GGUFWriter(path, "gpt2")
+    is_neox = spec.family == "gpt-neox"
+    writer = gguf.GGUFWriter(path, "gptneox" if is_neox else "gpt2")
     writer.add_file_type(gguf.LlamaFileType[file_type])
     writer.add_block_count(spec.layers)
     writer.add_context_length(_context(export))
@@ -57,8 +61,12 @@ def write(export: Export, path: Path) -> None:
     writer.add_feed_forward_length(spec.mlp_width)
     writer.add_head_count(spec.heads)
     writer.add_layer_norm_eps(spec.norm_epsilon)
+    if is_neox:
+        writer.add_rope_dimension_count(spec.rotary_dims)
+        writer.add_rope_freq_base(spec.rotary_base)
+        writer.add_parallel_residual(spec.parallel_block)
     gguf_metadata.add(writer, export)
-    tensors = _tensors(export)
+    tensors = _tensors(export.with_two_norms())
     kinds = {}
     for name, tensor in tensors.items():
         is_matrix = len(tensor.shape) == 2 and "position" not in name
@@ -93,13 +101,14 @@ def _tensors(export: Export) -> dict[str, Tensor]:
     """The tensors by llama.cpp's names. Matrices are [outputs, inputs]."""
     spec = export.spec
     own = export.tensors
-    found = {
-        "token_embd.weight": own["embedding.weight"],
-        "position_embd.weight": own["positions.weight"][:, : _context(export)],
-    }
+    found = {"token_embd.weight": own["embedding.weight"]}
+    if spec.positions == "learned":
+        found["position_embd.weight"] = own["positions.weight"][:, : _context(export)]
     found |= {f"output_norm.{leaf}": own[f"final_norm.{leaf}"] for leaf in ("weight", "bias")}
     if not spec.tied_head:
         found["output.weight"] = own["head.weight"]
+    elif spec.family == "gpt-neox":  # llama.cpp ties only GPT-2's head
+        found["output.weight"] = own["embedding.weight"]
     zeros = sliceable(
         own["embedding.weight"].file, (spec.width,), np.float32, np.zeros(spec.width, np.float32).__getitem__
     )
@@ -110,7 +119,8 @@ def _tensors(export: Export) -> dict[str, Tensor]:
             factors = (1 if spec.scaled_attention else math.sqrt(spec.head_dim), 1, 1)
             scaled = [_scaled(part, factor) for part, factor in zip(parts, factors, strict=True)]
             found[f"blk.{layer}.attn_qkv.{leaf}"] = joined(scaled, axis)
-            found |= {f"blk.{layer}.{new}.{leaf}": own[f"layers.{layer}.{old}.{leaf}"] for new, old in _MODULES.items()}
+            for new, old in _MODULES.items():
+                found[f"blk.{layer}.{new}.{leaf}"] = own.get(f"layers.{layer}.{old}.{leaf}", zeros)
     return {name: tensor.transposed() for name, tensor in found.items()}
 
 

@@ -21,9 +21,7 @@ def check(export: Export) -> None:
     if export.saved_tokenizer is None:
         log.warning("there is no tokenizer, so llama.cpp will take only token ids. Name one with --tokenizer")
     elif not _is_like_gpt2(export.saved_tokenizer.tokenizer):
-        raise InputError(
-            "llama.cpp's GPT-2 needs a byte-level BPE tokenizer that adds no space, and this is another kind."
-        )
+        raise InputError("llama.cpp needs a byte-level BPE tokenizer that adds no space, and this is another kind.")
     own = export.generation_config
     lost = [*own.uncomputed_keys(), *(name for name in own.defaults().taken({}) if name not in _SAMPLING)]
     lost += [f"the end token {token}" for token in export.end_tokens[len(_END_ROLES) :]]

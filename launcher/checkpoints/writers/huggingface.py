@@ -1,15 +1,23 @@
 """What the safetensors and Orbax targets share: transformers' names and config."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from launcher.checkpoints.layouts import gpt2, gpt_j, gpt_neo
+from launcher.checkpoints.layouts import codegen, gpt2, gpt_j, gpt_neo, gpt_neox
 from launcher.checkpoints.tensor import Tensor
 from launcher.checkpoints.writers.export import FLOAT_TYPES, Export
-from launcher.config.huggingface import huggingface_values
+from launcher.config.huggingface import TRANSFORMERS_QKV_CORES, huggingface_values
 from launcher.spec import ModelSpec
 
-_NAMES = {"gpt2": gpt2.NAMES, "gpt-neo": gpt_neo.NAMES, "gpt-j": gpt_j.NAMES}  # by family
+_NAMES = {  # by family
+    "gpt2": gpt2.NAMES,
+    "gpt-neo": gpt_neo.NAMES,
+    "gpt-j": gpt_j.NAMES,
+    "gpt-neox": gpt_neox.NAMES,
+    "codegen": codegen.NAMES,
+}
+_ROTARY_TITLES = {"gpt-j": "GPT-J", "gpt-neox": "GPT-NeoX", "codegen": "CodeGen"}
 
 
 def check(export: Export) -> None:
@@ -17,20 +25,26 @@ def check(export: Export) -> None:
     lacks = {
         "local attention outside GPT-Neo": any(spec.windows) and spec.family != "gpt-neo",
         "scaled attention in GPT-Neo": spec.family == "gpt-neo" and spec.scaled_attention,
-        "unscaled attention in GPT-J": spec.family == "gpt-j" and not spec.scaled_attention,
-        "learnt positions in GPT-J": spec.family == "gpt-j" and not spec.rotary_dims,
+        f"a CodeGen of {spec.heads} heads": spec.family == "codegen" and spec.heads % TRANSFORMERS_QKV_CORES,
     }
+    if title := _ROTARY_TITLES.get(spec.family):
+        lacks[f"unscaled attention in {title}"] = not spec.scaled_attention
+        lacks[f"learnt positions in {title}"] = not spec.rotary_dims
     export.require("transformers", FLOAT_TYPES, lacks)
 
 
 def huggingface_tensors(tensors: Mapping[str, Tensor], spec: ModelSpec, *, flax: bool) -> dict[str, Tensor]:
     """The canonical tensors as transformers stores them, for PyTorch or for Flax."""
+    if spec.family == "codegen":
+        spec = replace(spec, qkv_cores=TRANSFORMERS_QKV_CORES)
     return _NAMES[spec.family].from_canonical(tensors, spec, flax=flax)
 
 
 def stored_form(export: Export, *, flax: bool) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors by their stored names, and the config."""
     folded = export.with_embedding_bias_folded()
+    if folded.spec.family == "gpt-neox":
+        folded = folded.with_two_norms()
     tensors = huggingface_tensors(folded.tensors, folded.spec, flax=flax)
     # transformers rounds every tensor to the config's type as it loads.
     types = {export.type_of(tensor).name for tensor in tensors.values()}

@@ -28,9 +28,10 @@ log = logging.getLogger(__name__)
 def check(export: Export) -> None:
     spec = export.spec
     has_usual_mlp = spec.mlp_width == 4 * spec.width and spec.activation == "gelu_tanh"
+    has_its_layers = spec.family in ("gpt-j", "codegen")
     lacks = {
-        f"{spec.family}'s layers": spec.family != "gpt-j",
-        "local or unscaled attention": spec.family == "gpt-j" and (any(spec.windows) or not spec.scaled_attention),
+        f"{spec.family}'s layers": not has_its_layers,
+        "local or unscaled attention": has_its_layers and (any(spec.windows) or not spec.scaled_attention),
         "another MLP than 4 times the width with the tanh GELU": not has_usual_mlp,
         "another norm epsilon than 1e-5": spec.norm_epsilon != 1e-5,
     }

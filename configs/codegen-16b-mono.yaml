@@ -1,0 +1,13 @@
+# Salesforce's CodeGen 16B, last trained on Python
+format: 1
+family: codegen
+checkpoint: Salesforce/codegen-16B-mono
+tokenizer: Salesforce/codegen-16B-mono
+layers: 34
+heads: 24
+width: 6144
+vocab_size: 51200
+context: 2048
+rotary_dims: 64
+qkv_cores: 4
+exact_dtype: float16
