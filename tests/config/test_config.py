@@ -19,7 +19,18 @@ PARAMETERS = {
     "gpt2-medium": 354_823_168,
     "gpt2-large": 774_030_080,
     "gpt2-xl": 1_557_611_200,
+    "pythia-70m": 70_426_624,
+    "pythia-160m": 162_322_944,
+    "pythia-410m": 405_334_016,
+    "pythia-1b": 1_011_781_632,
+    "pythia-1.4b": 1_414_647_808,
+    "pythia-2.8b": 2_775_208_960,
+    "pythia-6.9b": 6_857_302_016,
+    "pythia-12b": 11_846_072_320,
+    "gpt-neox-20b": 20_554_567_680,
 }
+CODEGEN = {"350m": 356_712_448, "2b": 2_779_356_160, "6b": 7_064_217_600, "16b": 16_032_155_648}
+PARAMETERS |= {f"codegen-{size}-{data}": count for size, count in CODEGEN.items() for data in ("nl", "multi", "mono")}
 
 
 def read(tmp_path, content, name="config.yaml"):
