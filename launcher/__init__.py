@@ -18,7 +18,7 @@ def load(
     step: int | None = None,
     revision: str | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
-    adapter: str | None = None,
+    adapter: str | os.PathLike[str] | None = None,
     generation_config: str = "auto",
     precision: str = "auto",
     devices: str = "auto",
@@ -41,7 +41,8 @@ def load(
         from launcher.preflight.admission import check_devices
         from launcher.preflight.stages import Preflight
 
-        weights, tokens = (None if path is None else os.fspath(path) for path in (checkpoint, tokenizer))
+        paths = (checkpoint, tokenizer, adapter)
+        weights, tokens, adapter = (None if path is None else os.fspath(path) for path in paths)
         preflight = Preflight(
             ModelOptions(os.fspath(config), weights, step, revision, tokens, adapter, generation_config),
             RunOptions(precision, devices, mesh, batch, context, wait, coordinator, processes, process_id),

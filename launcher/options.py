@@ -20,12 +20,6 @@ class ModelOptions:
     generation_config: str = "auto"
 
     def __post_init__(self) -> None:
-        if self.adapter not in (None, "none"):
-            raise InputError(
-                Given("adapter", self.adapter),
-                ", but launch does not apply adapters, so it takes only none. "
-                "Merge the adapter into its base with peft's merge_and_unload.",
-            )
         if self.generation_config not in ("auto", "none"):
             raise InputError(Given("generation_config", self.generation_config), ", but it must be auto or none.")
 

@@ -61,7 +61,7 @@ class HubFolder:
     """A repository on the hub. Every file comes from one commit, and without a revision the cache needs no network."""
 
     def __init__(self, repository: str, revision: str | None) -> None:
-        self._repository = repository
+        self.repository = repository
         self._revision = revision
         self.snapshot: Path | None = None  # in Hugging Face's cache: the folder of the first file's commit
         self._listings: dict[str | None, list[str]] = {}  # by commit
@@ -70,8 +70,12 @@ class HubFolder:
     def commit(self) -> str | None:
         return self.snapshot.name if self.snapshot else None
 
+    def is_cached(self) -> bool:
+        """Whether the model's config is in the cache, under this revision. It asks nothing of the hub."""
+        return self._from_cache("config.json") is not None
+
     def __str__(self) -> str:
-        return self._repository + (f"@{self._revision}" if self._revision else "")
+        return self.repository + (f"@{self._revision}" if self._revision else "")
 
     def first_of(self, *names: str) -> str | None:
         if self.snapshot is None:  # a cached commit has its listing cached too
@@ -96,7 +100,7 @@ class HubFolder:
         from huggingface_hub import try_to_load_from_cache
 
         with self._explained():
-            found = try_to_load_from_cache(self._repository, name, revision=self.commit or self._revision)
+            found = try_to_load_from_cache(self.repository, name, revision=self.commit or self._revision)
         return self._pinned(found) if isinstance(found, str) else None
 
     def _download(self, name: str) -> Path:
@@ -104,7 +108,7 @@ class HubFolder:
 
         log.info("fetching %s from %s", name, self)
         with self._explained():
-            return self._pinned(hf_hub_download(self._repository, name, revision=self.commit or self._revision))
+            return self._pinned(hf_hub_download(self.repository, name, revision=self.commit or self._revision))
 
     def _pinned(self, path: str) -> Path:
         self.snapshot = Path(path).parent
@@ -129,7 +133,7 @@ class HubFolder:
             with self._explained():  # unlike list_repo_files, this does not retry for half a minute when offline
                 revision = self.commit or self._revision
                 files = model_info(
-                    self._repository, revision=revision, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
+                    self.repository, revision=revision, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
                 ).siblings
         except LaunchError as error:
             if self.snapshot is None and not isinstance(error, InputError):

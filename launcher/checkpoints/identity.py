@@ -9,16 +9,25 @@ from pathlib import Path
 import numpy as np
 from zlib_ng import zlib_ng
 
+from launcher.checkpoints.adapters.adapter import Adapter
 from launcher.checkpoints.containers import Checkpoint
 from launcher.checkpoints.folders import HubFolder
+from launcher.checkpoints.source import Source
 from launcher.checkpoints.tensor import Tensor
 from launcher.spec import ModelSpec
 
 _TENSORS_AT_ONCE = 2
 
 
-def files_digest(checkpoint: Checkpoint) -> str:
+def files_digest(source: Source) -> str:
     """A digest of the very files, as in one bucket, shared file system or commit on the hub. Copies differ."""
+    base = _checkpoint_digest(source.checkpoint)
+    if source.adapter is None:
+        return base
+    return json_digest([base, _checkpoint_digest(source.adapter.checkpoint), source.adapter.config.arithmetic])
+
+
+def _checkpoint_digest(checkpoint: Checkpoint) -> str:
     if isinstance(folder := checkpoint.folder, HubFolder):
         return json_digest([folder.commit, checkpoint.name])
     checkpoint.tensors  # noqa: B018 - reading the headers pins the files
@@ -30,12 +39,18 @@ def files_digest(checkpoint: Checkpoint) -> str:
     return json_digest(sorted(versions))
 
 
-def values_digest(spec: ModelSpec, tensors: Mapping[str, Tensor]) -> str:
-    """A digest of every weight, equal for copies of a checkpoint. Result files record it, so it must never change."""
-    in_order = [tensors[name] for name in spec.tensors()]
+def values_digest(spec: ModelSpec, base: Mapping[str, Tensor], adapter: Adapter | None) -> str:
+    """A digest of every weight, equal for copies of a checkpoint. Result files record it, so it must never change.
+
+    It is of the base and the adapter apart, since the last bits of a merge differ between processors.
+    """
+    in_order = [base[name] for name in spec.tensors()]
     with ThreadPoolExecutor(_TENSORS_AT_ONCE) as pool:
         crcs = list(pool.map(_crc, in_order))
-    return json_digest(crcs)
+    if adapter is None:
+        return json_digest(crcs)
+    own = {name: _crc(tensor) for name, tensor in adapter.tensors.items()}
+    return json_digest([crcs, own, adapter.config.arithmetic])
 
 
 def _crc(tensor: Tensor) -> int:

@@ -38,6 +38,11 @@ def has_weights(folder: AnyPath) -> bool:
     return any(_checkpoints_under(folder))
 
 
+def has_own_weights(folder: AnyPath) -> bool:
+    """Whether a folder has weights beside those of its steps."""
+    return bool(_checkpoints_in(folder))
+
+
 def pick_checkpoint(place: AnyPath | HubFolder, step: int | None) -> Checkpoint:
     """The folder's own weights, which a finished run leaves; else its newest complete step; or the step asked for."""
     found = _checkpoints_at(place)
@@ -54,7 +59,7 @@ def pick_checkpoint(place: AnyPath | HubFolder, step: int | None) -> Checkpoint:
 
 def _checkpoints_at(place: AnyPath | HubFolder) -> list[Checkpoint]:
     if isinstance(place, HubFolder):
-        return _usual_files(place)
+        return usual_files(place)
     if place.is_dir():
         return list(_checkpoints_under(place))
     return _named_by_file(place) if place.is_file() else []
@@ -84,7 +89,7 @@ def _first_complete(steps: list[Checkpoint]) -> Checkpoint:
     raise errors[0]
 
 
-def _usual_files(folder: Folder) -> list[Checkpoint]:
+def usual_files(folder: Folder) -> list[Checkpoint]:
     name = folder.first_of(*_USUAL_NAMES)
     return [Checkpoint(folder, name)] if name else []
 
@@ -102,7 +107,7 @@ def _bundle(folder: AnyPath, index: str) -> Checkpoint:
     return Checkpoint(PlainFolder(folder), index, step=tf_names.step_of(index))
 
 
-def _children(folder: AnyPath) -> list[AnyPath]:
+def children_of(folder: AnyPath) -> list[AnyPath]:
     try:
         return sorted(folder.iterdir(), key=lambda child: child.name)
     except OSError:
@@ -113,7 +118,7 @@ def _checkpoints_under(folder: AnyPath) -> Iterator[Checkpoint]:
     """The folder's own checkpoints, then those of its steps."""
     for own in _checkpoints_in(folder):
         yield replace(own, step=step_of(folder)) if own.step is None else own
-    for child in _children(folder):
+    for child in children_of(folder):
         if (step := step_of(child)) is not None:
             # Flax once saved each step as one msgpack file.
             if child.name.startswith("checkpoint_") and not child.is_dir():
@@ -128,9 +133,9 @@ def _checkpoints_in(folder: AnyPath) -> list[Checkpoint]:
     if orbax.UNFINISHED in folder.name:
         return []
     plain = PlainFolder(folder)
-    children = _children(folder)
+    children = children_of(folder)
     names = [child.name for child in children]
-    if usual := _usual_files(plain):
+    if usual := usual_files(plain):
         return usual
     for folder_format in FOLDER_FORMATS:
         if any(map(folder_format.marks, names)) or folder_format.recognises(folder):
@@ -167,7 +172,7 @@ def _holds_weights(file: AnyPath) -> bool:
 
 
 def _no_weights(place: AnyPath | HubFolder) -> InputError:
-    paths = [] if isinstance(place, HubFolder) else [place, *_children(place)]
+    paths = [] if isinstance(place, HubFolder) else [place, *children_of(place)]
     for path in paths:
         if orbax.UNFINISHED in path.name:
             return InputError(f"{path} is a save that Orbax never finished. Use an earlier step.")

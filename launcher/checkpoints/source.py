@@ -3,10 +3,10 @@
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from launcher.checkpoints.adapters import refuse_adapters
+from launcher.checkpoints.adapters.adapter import Adapter
 from launcher.checkpoints.containers import Checkpoint
 from launcher.checkpoints.folders import Folder, HubFolder, PlainFolder, is_hub_id
 from launcher.checkpoints.formats import tf_bundle
@@ -35,6 +35,14 @@ class Source:
     saved_config: Config | None  # the one that lies with the weights
     folders: tuple[Folder, ...]  # the weights' own, then those of its step and its run
     config_folder: Folder  # where the named config lies
+    adapter: Adapter | None = None  # the other fields are then those of its base
+
+    def __str__(self) -> str:
+        return f"{self.checkpoint} with the adapter in {self.adapter}" if self.adapter else str(self.checkpoint)
+
+    def with_adapter(self, adapter: Adapter) -> "Source":
+        """The source with an adapter, whose own tokenizer and settings come before its base's."""
+        return replace(self, adapter=adapter, folders=(*adapter.folders, *self.folders))
 
     @property
     def configs(self) -> list[Config]:
@@ -52,7 +60,7 @@ class Source:
 def config_at(named: Place) -> Config | None:
     """The config that a file is, or that a folder holds."""
     if isinstance(named, HubFolder) or named.is_dir():
-        return _config_in([_as_folder(named)])
+        return _config_in([as_folder(named)])
     return read_config(named)
 
 
@@ -60,13 +68,8 @@ def find_source(options: ModelOptions, named: Place, found: Config | None, *, lo
     """The source of a run. `named` is what the option `config` names, and `found` the config that it is or holds."""
     config = None if _is_folder(named) else found
     place = _weights_place(options, named, config, local_only)
-    adapters_matter = options.adapter is None and not local_only  # they change no plan
-    if adapters_matter:  # first, since a folder with only an adapter has no weights to find
-        refuse_adapters(_as_folder(each) for each in (named, place) if _is_folder(each))
     checkpoint = pick_checkpoint(place, options.step)
     folders = _folders_around(checkpoint)
-    if adapters_matter:
-        refuse_adapters(folders)
     try:
         saved = _config_in(folders)
     except UnknownDialect:
@@ -85,7 +88,7 @@ def find_source(options: ModelOptions, named: Place, found: Config | None, *, lo
             Option("checkpoint"),
             ".",
         )
-    return Source(options, config, checkpoint, saved, folders, _as_folder(named))
+    return Source(options, config, checkpoint, saved, folders, as_folder(named))
 
 
 def _weights_place(options: ModelOptions, named: Place, config: Config | None, local_only: bool) -> Place:
@@ -100,9 +103,14 @@ def _weights_place(options: ModelOptions, named: Place, config: Config | None, l
         place = _own_weights(config, options.revision, local_only)
     if isinstance(place, HubFolder) and local_only:
         raise NoWeights(f"{place} is on the hub, and a plan reads only local weights.")
+    require_no_revision(options, place)
+    return place
+
+
+def require_no_revision(options: ModelOptions, place: Place) -> None:
+    """Refuses a revision for a place that is not on the hub."""
     if options.revision is not None and not isinstance(place, HubFolder):
         raise InputError(Option("revision"), f" is for models on the hub, but {place} is not there. Leave it out.")
-    return place
 
 
 def locate(text: str, base: AnyPath, revision: str | None, role: Part) -> Place:
@@ -140,7 +148,7 @@ def _is_folder(place: Place) -> bool:
     return isinstance(place, HubFolder) or place.is_dir()
 
 
-def _as_folder(place: Place) -> Folder:
+def as_folder(place: Place) -> Folder:
     if isinstance(place, HubFolder):
         return place
     return PlainFolder(place if place.is_dir() else place.parent)

@@ -16,6 +16,7 @@ from launcher.util.copying import copy_values
 Box = tuple[slice, ...]  # a plain start and stop for every axis
 Piece = tuple[tuple[int, ...], np.ndarray]  # where in a box it starts, and its values
 
+FLOAT_TYPES = ("float32", "bfloat16", "float16")  # which a weight may have
 _CHUNK_ITEMS = 1 << 24
 
 

@@ -59,7 +59,7 @@ def convert(
     writer = import_module(f"launcher.checkpoints.writers.{to}")
     options = ModelOptions(config, checkpoint, step, revision, tokenizer, adapter, generation_config)
     preflight = Preflight(options, RunOptions())
-    if any(output.resolve() == Path(text).expanduser().resolve() for text in (config, checkpoint) if text):
+    if any(output.resolve() == Path(text).expanduser().resolve() for text in (config, checkpoint, adapter) if text):
         raise InputError(f"--output {output} would replace the input. Name another.")
     # First, since --overwrite must be advised only where it is safe.
     require_earlier_output(output)
@@ -69,7 +69,7 @@ def convert(
     check_destination(output, overwrite, model_files(preflight))
     _require_disk_space(export, dtype, output)
 
-    log.info("converting %s to %s", preflight.source.checkpoint, to)
+    log.info("converting %s to %s", preflight.source, to)
     total = _value_count(export)
     written = 0
     with progress("converting") as report, atomic_write(output, overwrite, require_earlier_output) as temporary:

@@ -33,7 +33,8 @@ Tokenizer = Annotated[
     Option(metavar="PATH", help="A tokenizer's file, folder, hub id or bundled name.", rich_help_panel=_MODEL),
 ]
 Adapter = Annotated[
-    str | None, Option(metavar="none", help="Run the weights without an adapter beside them.", rich_help_panel=_MODEL)
+    str | None,
+    Option(metavar="PATH|HUB_ID|none", help="A PEFT adapter to apply, or none to apply none.", rich_help_panel=_MODEL),
 ]
 GenerationConfig = Annotated[
     str,

@@ -75,6 +75,8 @@ def plan(
         certain = [obstacle.text for obstacle in obstacles if obstacle.is_certain]
         if for_command is not None and certain:
             raise InputError("\n".join(["the command would not work.", *certain]))
+        if advice := planning.preflight.precision_advice:
+            log.warning("%s", advice)
         for obstacle in obstacles:
             log.warning("%s", obstacle.text)
         if verify:

@@ -41,6 +41,8 @@ def _summary_rows(planning: Planning) -> Iterator[Text]:
     spec = plan.demand.footprint.spec
     weights = format_bytes(plan.demand.footprint.weights(1))
     yield _row("model", f"{spec.family}, {spec.layers} layers, {spec.heads} heads, {weights} of weights")
+    if adapter := planning.preflight.adapter:
+        yield _row("adapter", printable(str(adapter)))
     yield _row("work", f"a batch of {planning.batch}, up to {plan.demand.context} tokens each")
     yield _row("devices", printable(summarize(planning.devices)))
     style = "bold red" if planning.best.shortfall else "bold green"

@@ -54,9 +54,9 @@ class RunRecord:
     def weights(self) -> dict[str, Any]:
         """The record's keys for the weights. Remote ones are known by their files, which saves reading them."""
         checkpoint = self.preflight.source.checkpoint
-        files = files_digest(checkpoint)
+        files = files_digest(self.preflight.source)
         is_local = not self.preflight.source.is_on_hub and all(isinstance(path, Path) for path in checkpoint.files)
-        return {"checkpoint": str(checkpoint), "files": files, "values": self._values if is_local else None}
+        return {"checkpoint": str(self.preflight.source), "files": files, "values": self._values if is_local else None}
 
     def write(self, weights: dict[str, Any], first_result: Any) -> None:
         """Writes the record. The first result ties it to the file, which someone may later replace."""
@@ -74,13 +74,13 @@ class RunRecord:
             log.warning("cannot write %s, so --resume will know less about this run", self.path)
 
     def _has_weights(self, stored: dict[str, Any]) -> bool:
-        if stored["files"] == files_digest(self.preflight.source.checkpoint):
+        if stored["files"] == files_digest(self.preflight.source):
             return True
         return bool(stored["values"] and stored["values"] == self._values)
 
     @cached_property
     def _values(self) -> str:
-        return values_digest(self.preflight.spec, self.preflight.tensors)
+        return values_digest(*self.preflight.base, self.preflight.source.adapter)
 
     @cached_property
     def _settings(self) -> dict[str, Any]:

@@ -143,6 +143,7 @@ class Config:
     tokenizer: str | None = None
     implies_gpt2_tokens: bool = False  # for when no tokenizer lies with the weights
     stored_bytes: int = 4  # of a weight, for planning without the checkpoint
+    quantized_bits: int | None = None  # of the stored matrices, likewise
     exact_bytes: int = 4  # known to be enough for each weight of `checkpoint`
     batch: int = 1  # what the original tool predicts at once
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from launcher.config.families import FEATURES
 from launcher.config.fields import LARGEST_SIZE, MOST_LAYERS, Config, Fields
+from launcher.errors import InputError, brief
 from launcher.spec import Activation, Family, ModelSpec
 
 NAME = "huggingface"
@@ -21,7 +22,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
 }
-_UNSUPPORTED = ("scale_attn_by_inverse_layer_idx", "add_cross_attention", "pruned_heads", "quantization_config")
+_UNSUPPORTED = ("scale_attn_by_inverse_layer_idx", "add_cross_attention", "pruned_heads")
 TRANSFORMERS_QKV_CORES = 4  # a constant in the code of its CodeGen
 
 
@@ -203,8 +204,25 @@ def read(path: Path, fields: Fields) -> Config:
     fields.refuse_any(_UNSUPPORTED)
     spec = _read_spec(fields, model_type)
     dtype = fields.values.get("dtype") or fields.values.get("torch_dtype")
-    stored_bytes = 2 if dtype in ("bfloat16", "float16") else 4
-    return Config(path, spec, NAME, fields, fields.token_ids("eos_token_id"), stored_bytes=stored_bytes)
+    bits = _quantized_bits(fields)
+    stored_bytes = 2 if dtype in ("bfloat16", "float16") and bits is None else 4
+    return Config(
+        path, spec, NAME, fields, fields.token_ids("eos_token_id"), stored_bytes=stored_bytes, quantized_bits=bits
+    )
+
+
+def _quantized_bits(fields: Fields) -> int | None:
+    """The width of bitsandbytes' integers, or None if the model is not quantised. Other methods are refused."""
+    settings = fields.section("quantization_config").values
+    method = settings.get("quant_method", "bitsandbytes")  # older versions knew no other
+    if method != "bitsandbytes":
+        raise InputError(
+            f"quantization_config has the quant_method {brief(method)}, but launch reads only bitsandbytes. Use the "
+            "model as it was before it was quantised."
+        )
+    if settings.get("load_in_4bit"):
+        return 4
+    return 8 if settings.get("load_in_8bit") else None
 
 
 def _read_spec(fields: Fields, model_type: ModelType) -> ModelSpec:

@@ -102,9 +102,9 @@ def load_model(
 
 def _announce(preflight: Preflight, plan: Plan, options: Mapping[str, Any]) -> None:
     spec = preflight.spec
-    log.info(
-        "model: %s, %d layers of width %d, from %s", spec.family, spec.layers, spec.width, preflight.source.checkpoint
-    )
+    log.info("model: %s, %d layers of width %d, from %s", spec.family, spec.layers, spec.width, preflight.source)
+    if advice := preflight.precision_advice:
+        log.warning("%s", advice)
     own = preflight.generation_config
     taken = preflight.sampling_defaults.taken(options)
     if own.end_tokens and not own.is_derived:
@@ -151,10 +151,10 @@ def _plan_together(
 
 def _require_same_weights(preflight: Preflight, group: ProcessGroup) -> None:
     """Each process loads only its own slices, so with other weights they would run a mix."""
-    if len(set(group.gather(files_digest(preflight.source.checkpoint)))) == 1:
+    if len(set(group.gather(files_digest(preflight.source)))) == 1:
         return
     log.info("comparing the processes' copies of the weights")
-    digests = group.gather(values_digest(preflight.spec, preflight.tensors))
+    digests = group.gather(values_digest(*preflight.base, preflight.source.adapter))
     if odd := [number for number, digest in enumerate(digests) if digest != digests[0]]:
         raise InputError(
             f"process {odd[0]} has other weights than process 0. Give all the same checkpoint, ", *_OR_ALONE

@@ -14,6 +14,7 @@ from launcher.storage import INT8, asked_storage
 from launcher.util.sizes import round_up
 
 FLOAT32 = 4
+_FUSED = ("query", "key", "value")
 # Python, JAX, the tokenizer and compiled code on the host, as measured; a guess for an accelerator's own context.
 RUNTIME_BYTES: dict[Platform, int] = {"cpu": 300_000_000, "gpu": 500_000_000, "tpu": 250_000_000}
 # CUDA's context grows with the card. PyTorch's users report about 300 MB, and 450 MB on a 48 GB card.
@@ -51,7 +52,7 @@ class Footprint:
             loaded: float = FLOAT32
             if len(tensor.axes) > 1:
                 asked = asked_storage(precision, tensor.axes)
-                loaded = asked.bytes_per_weight if asked else min(exact_bytes[name], FLOAT32)
+                loaded = asked.bytes_per_weight if asked else min(_kept_bytes(name, exact_bytes), FLOAT32)
             self._groups[tensor.axes, loaded] += 1
             self.largest_stored = max(self.largest_stored, math.prod(tensor.shape) * exact_bytes[name])
         self._weights: dict[int, int] = {}
@@ -118,6 +119,14 @@ class Footprint:
         On the CPU, the largest tensor comes first, so little else is there.
         """
         return RUNTIME_BYTES["cpu"] + 2 * self.largest_stored
+
+
+def _kept_bytes(name: str, exact_bytes: Mapping[str, int]) -> int:
+    """The bytes of a weight in a matrix that is kept exact. Query, key and value share one array, and so one type."""
+    layer, _, part = name.removesuffix(".weight").rpartition(".")
+    if part not in _FUSED:
+        return exact_bytes[name]
+    return max(exact_bytes[f"{layer}.{each}.weight"] for each in _FUSED)
 
 
 def runtime_bytes(device: Device) -> int:

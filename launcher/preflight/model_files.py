@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from launcher.checkpoints.adapters import ADAPTER_FILES
+from launcher.checkpoints.adapters.adapter import ADAPTER_FILES
 from launcher.checkpoints.containers import SHARD_INDEX
 from launcher.checkpoints.folders import Folder, HubFolder, PlainFolder
 from launcher.checkpoints.source import CONFIG_NAMES

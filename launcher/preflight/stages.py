@@ -1,23 +1,26 @@
 """What a run learns from the model's files before JAX starts."""
 
 import logging
-from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from launcher.checkpoints.adapters.adapter import Adapter
+from launcher.checkpoints.adapters.apply import adapted, headers_of
+from launcher.checkpoints.adapters.search import NamedModel, locate_model
 from launcher.checkpoints.generation_config import find_generation_config
 from launcher.checkpoints.search import NoWeights
-from launcher.checkpoints.source import Place, Source, config_at, find_source, locate_config
+from launcher.checkpoints.source import Source
 from launcher.checkpoints.tensor import Tensor
 from launcher.config.fields import Config
 from launcher.config.generation import GenerationConfig
-from launcher.errors import InputError, Option
+from launcher.errors import InputError, LaunchError, Option
 from launcher.mesh.axes import MeshShape
 from launcher.mesh.memory import Footprint
 from launcher.mesh.planner import Demand
 from launcher.mesh.shapes import Work
 from launcher.options import ModelOptions, RunOptions
 from launcher.preflight.configs import agreed_spec
+from launcher.preflight.quantization import advise_precision, quantized_bits
 from launcher.preflight.tensors import match_tensors
 from launcher.sampling_params import SamplingDefaults, SamplingParams
 from launcher.spec import ModelSpec
@@ -41,16 +44,12 @@ class Preflight:
     weights_optional: bool = False  # a plan uses those on this machine, and otherwise the config alone
 
     @cached_property
-    def _named(self) -> Place:
-        return locate_config(self.model)
-
-    @cached_property
-    def _named_config(self) -> Config | None:
-        return config_at(self._named)
+    def _named(self) -> NamedModel:
+        return locate_model(self.model)
 
     @cached_property
     def source(self) -> Source:
-        return find_source(self.model, self._named, self._named_config, local_only=self.weights_optional)
+        return self._named.find_source(local_only=self.weights_optional)
 
     @cached_property
     def has_source(self) -> bool:
@@ -65,11 +64,26 @@ class Preflight:
     @cached_property
     def config(self) -> Config:
         """The config. The weights are looked at only if they are needed to find it."""
-        return self._named_config or self.source.config
+        return self._named.config or self.source.config
+
+    @property
+    def described(self) -> Config:
+        """The config that knows the weights best: the one beside them, if there is one."""
+        saved = self.source.saved_config if self.has_source else None
+        return saved or self.config
+
+    @property
+    def adapter(self) -> Adapter | None:
+        return self.source.adapter if self.has_source else self._named.adapter
+
+    @cached_property
+    def base(self) -> tuple[ModelSpec, dict[str, Tensor]]:
+        """The spec and the tensors of the checkpoint, before any adapter."""
+        return match_tensors(self.source, agreed_spec(self.source))
 
     @cached_property
     def _matched(self) -> tuple[ModelSpec, dict[str, Tensor]]:
-        return match_tensors(self.source, agreed_spec(self.source))
+        return adapted(self.adapter, *self.base, self.described) if self.adapter else self.base
 
     @property
     def spec(self) -> ModelSpec:
@@ -82,12 +96,28 @@ class Preflight:
     @cached_property
     def early_spec(self) -> ModelSpec:
         """The model's spec, as far as it can be known without a download."""
-        if not self.has_source:
-            return self.config.spec
-        if not self.source.is_on_hub:
+        if self.has_source and not self.source.is_on_hub:
             return self.spec
-        saved = self.source.saved_config or self.config
-        return replace(agreed_spec(self.source), vocab_size=saved.spec.vocab_size)
+        spec, _ = self._expected
+        return spec
+
+    @cached_property
+    def _expected(self) -> tuple[ModelSpec, dict[str, Tensor]]:
+        """The spec and the headers that the configs promise. An adapter is checked before its base is fetched."""
+        spec = self.config.spec
+        if self.has_source:
+            spec = replace(agreed_spec(self.source), vocab_size=self.described.spec.vocab_size)
+        headers = headers_of(spec, self.described, min(self.described.stored_bytes, self._exact_bytes))
+        if self.adapter is None or self.adapter.is_inside_base:
+            return spec, headers
+        return adapted(self.adapter, spec, headers, self.described)
+
+    @property
+    def _exact_bytes(self) -> int:
+        """The bytes that hold each of the base's weights, if its own config records fewer than its file takes."""
+        options = self._named.options
+        has_own_weights = options.checkpoint is None and options.revision is None
+        return self.config.exact_bytes if has_own_weights else 4
 
     @cached_property
     def context(self) -> int:
@@ -128,23 +158,35 @@ class Preflight:
 
     def demand(self, work: Work, *, fetch: bool) -> Demand:
         """What the planner needs to know for this work. With `fetch`, it downloads the weights to be exact."""
-        spec = self.early_spec
-        # Until the weights are read, their stored type is the bound, unless their own config records a narrower one.
-        has_own_weights = self.model.checkpoint is None and self.model.revision is None
-        most_bytes = self.config.exact_bytes if has_own_weights else 8
-        saved = self.source.saved_config if self.has_source else None
-        described = saved or self.config
-        stored: dict[str, int] = defaultdict(lambda: min(described.stored_bytes, most_bytes))
+        return Demand(self.footprint(fetch=fetch), work, self.context, self.run.batch, self.mesh)
+
+    def footprint(self, *, fetch: bool) -> Footprint:
         if self.has_source and (fetch or self.source.checkpoint.is_downloaded()):
-            if self.spec.vocab_size != spec.vocab_size:
-                folder = self.tensors["embedding.weight"].file.parent
-                raise InputError(
-                    f"{self.source.checkpoint} has {self.spec.vocab_size} tokens, but its config says "
-                    f"{spec.vocab_size}. Give its folder as ",
-                    Option("config"),
-                    f", which trusts the tensors: {folder}",
-                )
-            spec = self.spec
-            stored = {name: min(tensor.dtype.itemsize, most_bytes) for name, tensor in self.tensors.items()}
-        footprint = Footprint(spec, stored, self.run.precision)
-        return Demand(footprint, work, self.context, self.run.batch, self.mesh)
+            self._require_expected_vocabulary()
+            spec, tensors = self._matched
+        else:
+            spec, tensors = self._expected
+        stored = {name: min(tensor.dtype.itemsize, self._exact_bytes) for name, tensor in tensors.items()}
+        if self.adapter and self._exact_bytes < 4:  # a merged matrix needs all of float32, whatever its base did
+            _, headers = self._expected
+            stored |= {name: 4 for name, header in headers.items() if header.dtype.itemsize == 4}
+        return Footprint(spec, stored, self.run.precision)
+
+    @property
+    def precision_advice(self) -> LaunchError | None:
+        """What `auto` costs for weights that are known, with no download, to be stored quantised."""
+        is_at_hand = self.has_source and self.source.checkpoint.is_downloaded()
+        bits = quantized_bits(self.tensors.values()) if is_at_hand else self.described.quantized_bits
+        if bits is None or self.run.precision != "auto":
+            return None
+        return advise_precision(bits, self.footprint(fetch=False))
+
+    def _require_expected_vocabulary(self) -> None:
+        if self.spec.vocab_size != self.early_spec.vocab_size:
+            folder = self.tensors["embedding.weight"].file.parent
+            raise InputError(
+                f"{self.source.checkpoint} has {self.spec.vocab_size} tokens, but its config says "
+                f"{self.early_spec.vocab_size}. Give its folder as ",
+                Option("config"),
+                f", which trusts the tensors: {folder}",
+            )

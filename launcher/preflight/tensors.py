@@ -2,19 +2,20 @@
 
 from dataclasses import replace
 
+from launcher.checkpoints.adapters.names import base_part
 from launcher.checkpoints.layouts.base import Renamed
-from launcher.checkpoints.layouts.table import canonical_tensors
+from launcher.checkpoints.layouts.table import TRANSFORMERS_NAMES, canonical_tensors
+from launcher.checkpoints.quantized.table import dequantized
 from launcher.checkpoints.source import Source
-from launcher.checkpoints.tensor import Tensor
+from launcher.checkpoints.tensor import FLOAT_TYPES, Tensor
 from launcher.errors import InputError, brief
 from launcher.spec import ModelSpec
-
-_WEIGHT_TYPES = ("float32", "bfloat16", "float16")
 
 
 def match_tensors(source: Source, spec: ModelSpec) -> tuple[ModelSpec, dict[str, Tensor]]:
     """The model's description, with what only the tensors can tell, and exactly its tensors."""
-    found = canonical_tensors(source.checkpoint.tensors, spec)
+    stored = dequantized(base_part(source.checkpoint.tensors), TRANSFORMERS_NAMES[spec.family])
+    found = canonical_tensors(stored, spec)
     spec = replace(spec, embedding_bias="embedding.bias" in found)
     if "head.weight" in found:
         # A stored head is what the model was trained with. Loading drops it if it repeats the embedding.
@@ -53,10 +54,10 @@ def _require_exact_tensors(source: Source, spec: ModelSpec, found: dict[str, Ren
                 f"{stored_name} gives {name} the shape {list(tensor.shape)}, where the config needs "
                 f"{list(expected[name].shape)} ({' by '.join(expected[name].axes)})",
             )
-        if tensor.dtype.name not in _WEIGHT_TYPES or not tensor.dtype.isnative:
+        if tensor.dtype.name not in FLOAT_TYPES or not tensor.dtype.isnative:
             raise InputError(
-                f"{stored_name} in {tensor.file} is not {', '.join(_WEIGHT_TYPES[:-1])} or {_WEIGHT_TYPES[-1]}. "
-                "Save the model unquantised, in one of those types."
+                f"{stored_name} in {tensor.file} is not {', '.join(FLOAT_TYPES[:-1])} or {FLOAT_TYPES[-1]}, and has "
+                "no scales that launch knows. Save the model unquantised, in one of those types."
             )
     if missing := [name for name in expected if name not in found]:
         count = f"{len(missing)} of the model's {len(expected)} tensors"

@@ -32,6 +32,9 @@ def find_tokenizer(source: Source, size: int) -> SavedTokenizer | None:
     config = source.config
     if options.tokenizer is not None:
         return _named(options.tokenizer, Path())
+    for folder in source.adapter.folders if source.adapter else ():
+        if own := tokenizer_in(folder):
+            return own
     named = config.tokenizer
     base = config.path.parent
     if named and named != config.checkpoint and options.checkpoint is None:

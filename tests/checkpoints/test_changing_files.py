@@ -186,7 +186,7 @@ def test_a_matrix_is_read_once_however_many_devices_share_it(tmp_path, monkeypat
 def test_copies_have_one_digest_and_any_other_value_changes_it(tmp_path):
     def digests(folder):
         preflight = opened(folder)
-        return files_digest(preflight.source.checkpoint), values_digest(preflight.spec, preflight.tensors)
+        return files_digest(preflight.source), values_digest(*preflight.base, None)
 
     tiny = make_tiny(tmp_path / "first")
     for index, (name, array) in enumerate(tiny.tensors.items()):

@@ -39,7 +39,8 @@ def weights_in(file: PinnedFile, tree: Any) -> dict[str, Tensor]:
     tensors = {name: value for name, value in state.items() if isinstance(name, str) and isinstance(value, Tensor)}
     for name, value in state.items():
         is_of_a_module = isinstance(name, str) and "." in name and not name.endswith("._extra_state")
-        if is_of_a_module and name not in tensors:
+        is_plain_rows = isinstance(value, str) and value == "row"  # older bitsandbytes' weight_format
+        if is_of_a_module and name not in tensors and not is_plain_rows:
             raise InputError(
                 f"{brief(name)} in {file} is {_kind(value)}, not a plain tensor. Save the model's weights as floats."
             )

@@ -13,6 +13,7 @@ from launcher.checkpoints.pinned import PinnedFile, PinnedFiles
 from launcher.checkpoints.tensor import Tensor
 
 DTYPES = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(ml_dtypes.bfloat16)}
+_READ_DTYPES = {**DTYPES, "I8": np.dtype(np.int8), "U8": np.dtype(np.uint8)}
 _MOST_HEADER_BYTES = 16 << 20
 
 
@@ -31,11 +32,11 @@ def read_headers(file: PinnedFile, _files: PinnedFiles) -> dict[str, Tensor]:
     for name, entry in entries.items():
         start, stop = entry["data_offsets"]
         shape = entry["shape"]
-        dtype = DTYPES.get(entry["dtype"])
+        dtype = _READ_DTYPES.get(entry["dtype"])
         require_counts(start, stop, *shape)
         require(stop <= data_bytes, "it ends before its tensors do")
         require(dtype is None or stop - start == math.prod(shape) * dtype.itemsize, "a tensor's size is wrong")
-        tensors[name] = stored_tensor(file, 8 + length + start, shape, dtype or np.uint8)
+        tensors[name] = stored_tensor(file, 8 + length + start, shape, dtype or np.bool_)
     return tensors
 
 

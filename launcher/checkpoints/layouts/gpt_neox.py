@@ -1,7 +1,6 @@
 """GPT-NeoX's names in transformers. The fused matrix has each head's query, key and value together."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from launcher.checkpoints.layouts.base import Layout
 from launcher.checkpoints.layouts.interleaved import join_turns, split_turns
@@ -27,13 +26,12 @@ NAMES = ModuleNames(
         "mlp.dense_h_to_4h": "mlp_in",
         "mlp.dense_4h_to_h": "mlp_out",
     },
-    top={"embed_in": "embedding", "final_layer_norm": "final_norm", "embed_out": "head"},
+    # A state dict of transformers 5 has the head under its second name, which only save_pretrained changes back.
+    top={"embed_in": "embedding", "final_layer_norm": "final_norm", "embed_out": "head", "lm_head": "head"},
     base="gpt_neox",
     blocks="layers",
     ignored=r"layers\.\d+\.attention\.(bias|masked_bias|causal_mask)|(.*\.)?rotary_emb\.inv_freq|v_head\..*",
     split_qkv=_split_qkv,
     join_qkv=_join_qkv,
 )
-# A state dict of transformers 5 has the head under another name, which only save_pretrained changes back.
-_READ_NAMES = replace(NAMES, top={**NAMES.top, "lm_head": "head"})
-LAYOUT = Layout(_READ_NAMES.recognises, _READ_NAMES.to_canonical)
+LAYOUT = Layout(NAMES.recognises, NAMES.to_canonical)

@@ -61,9 +61,8 @@ class ModuleNames:
 
     def to_canonical(self, stored: Stored, spec: ModelSpec) -> Iterator[Renamed]:
         for stored_name, tensor in stored.items():
-            name = self._bare(stored_name)
-            if not re.fullmatch(self.ignored, name):
-                yield from self._renamed(name, stored_name, tensor, spec)
+            if not self.ignores(stored_name):
+                yield from self._renamed(self._bare(stored_name), stored_name, tensor, spec)
 
     def from_canonical(self, tensors: Mapping[str, Tensor], spec: ModelSpec, *, flax: bool) -> dict[str, Tensor]:
         """The canonical tensors as transformers stores them, for PyTorch or for Flax."""
@@ -78,6 +77,30 @@ class ModuleNames:
                 stored_leaf = _flax_leaf(role, leaf) if flax else leaf
                 stored[f"{module}.{stored_leaf}"] = self._reoriented(tensor, prefix, stored_leaf)
         return stored
+
+    def ignores(self, stored_name: str) -> bool:
+        return re.fullmatch(self.ignored, self._bare(stored_name)) is not None
+
+    def module_of(self, role: str) -> str:
+        """The stored name of the module outside the blocks that has a role."""
+        return next(module for module, _, own_role in self._modules(0) if own_role == role)
+
+    def full_name(self, module: str) -> str:
+        """A module's name as `from_canonical` writes it, whichever way a file spells it."""
+        prefix, role = self._place(module)
+        return self.module_of(role) if role and not prefix else f"{self.base}.{self._bare(module)}"
+
+    def is_table(self, module: str) -> bool:
+        _, role = self._place(module)
+        return role in _TABLES
+
+    def is_conv1d(self, module: str) -> bool:
+        prefix, _ = self._place(module)
+        return self.conv1d and bool(prefix)
+
+    def _place(self, module: str) -> tuple[str, str | None]:
+        prefix, role, _ = self._parse(self._bare(f"{module}.weight"))
+        return prefix, role
 
     def _renamed(self, name: str, stored_name: str, tensor: Tensor, spec: ModelSpec) -> Iterator[Renamed]:
         prefix, role, stored_leaf = self._parse(name)
@@ -108,7 +131,10 @@ class ModuleNames:
 
     def _modules(self, layers: int) -> Iterator[tuple[str, str, str]]:
         """Each module's stored name, canonical prefix and role."""
+        first_names = {role: module for module, role in reversed(self.top.items())}
         for module, role in self.top.items():
+            if module != first_names[role]:  # another name for it, which is only read
+                continue
             path = module if role == "head" else f"{self.base}.{module}"
             yield path, "", role
         for layer in range(layers):

@@ -14,6 +14,13 @@ LAYOUTS = (
     gpt_neox.LAYOUT,
     codegen.LAYOUT,
 )
+TRANSFORMERS_NAMES = {  # by family
+    "gpt2": gpt2.NAMES,
+    "gpt-neo": gpt_neo.NAMES,
+    "gpt-j": gpt_j.NAMES,
+    "gpt-neox": gpt_neox.NAMES,
+    "codegen": codegen.NAMES,
+}
 
 
 def canonical_tensors(stored: Stored, spec: ModelSpec) -> dict[str, Renamed]:

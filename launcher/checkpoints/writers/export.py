@@ -7,18 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
 from operator import itemgetter
-from typing import Any
 
 import numpy as np
 
-from launcher.checkpoints.tensor import Box, Piece, Tensor, rounded, sliceable
+from launcher.checkpoints.computed import plus_column
+from launcher.checkpoints.tensor import Piece, Tensor, rounded
 from launcher.config.fields import Config
 from launcher.config.generation import GenerationConfig
 from launcher.errors import InputError
 from launcher.spec import ModelSpec
 from launcher.tokenizer.loading import SavedTokenizer
 
-FLOAT_TYPES = ("float32", "bfloat16", "float16")
 Encode = Callable[[str, np.ndarray], np.ndarray]  # from a tensor's name and some of its rows
 _RUNS_AHEAD = 3
 
@@ -57,15 +56,9 @@ class Export:
     def with_embedding_bias_folded(self) -> "Export":
         """The model with its embedding's bias added to the table, in float32, as a run would have added it."""
         tensors = dict(self.tensors)
-        if stored_bias := tensors.pop("embedding.bias", None):
-            bias = stored_bias.read().astype(np.float32)
-            table = tensors["embedding.weight"]
-
-            def read(box: Box) -> Any:
-                return table[box].read().astype(np.float32) + bias[box[0], None]
-
-            if bias.any():
-                tensors["embedding.weight"] = sliceable(table.file, table.shape, np.float32, read)
+        bias = tensors.pop("embedding.bias", None)
+        if bias and bias.read().any():
+            tensors["embedding.weight"] = plus_column(tensors["embedding.weight"], bias)
         return replace(self, tensors=tensors, spec=replace(self.spec, embedding_bias=False))
 
     def with_two_norms(self) -> "Export":

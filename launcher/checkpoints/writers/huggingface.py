@@ -4,19 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from launcher.checkpoints.layouts import codegen, gpt2, gpt_j, gpt_neo, gpt_neox
-from launcher.checkpoints.tensor import Tensor
-from launcher.checkpoints.writers.export import FLOAT_TYPES, Export
+from launcher.checkpoints.layouts.table import TRANSFORMERS_NAMES
+from launcher.checkpoints.tensor import FLOAT_TYPES, Tensor
+from launcher.checkpoints.writers.export import Export
 from launcher.config.huggingface import TRANSFORMERS_QKV_CORES, huggingface_values
 from launcher.spec import ModelSpec
 
-_NAMES = {  # by family
-    "gpt2": gpt2.NAMES,
-    "gpt-neo": gpt_neo.NAMES,
-    "gpt-j": gpt_j.NAMES,
-    "gpt-neox": gpt_neox.NAMES,
-    "codegen": codegen.NAMES,
-}
 _ROTARY_TITLES = {"gpt-j": "GPT-J", "gpt-neox": "GPT-NeoX", "codegen": "CodeGen"}
 
 
@@ -37,7 +30,7 @@ def huggingface_tensors(tensors: Mapping[str, Tensor], spec: ModelSpec, *, flax:
     """The canonical tensors as transformers stores them, for PyTorch or for Flax."""
     if spec.family == "codegen":
         spec = replace(spec, qkv_cores=TRANSFORMERS_QKV_CORES)
-    return _NAMES[spec.family].from_canonical(tensors, spec, flax=flax)
+    return TRANSFORMERS_NAMES[spec.family].from_canonical(tensors, spec, flax=flax)
 
 
 def stored_form(export: Export, *, flax: bool) -> tuple[dict[str, Tensor], dict[str, Any]]:

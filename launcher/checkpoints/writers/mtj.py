@@ -11,9 +11,9 @@ import numpy as np
 
 from launcher.checkpoints.formats.mtj_shards import FILES
 from launcher.checkpoints.layouts.mesh_transformer_jax import TABLES, Merge, leaf_order
-from launcher.checkpoints.tensor import Tensor, sliceable
+from launcher.checkpoints.tensor import FLOAT_TYPES, Tensor, sliceable
 from launcher.checkpoints.writers.description import write_description
-from launcher.checkpoints.writers.export import FLOAT_TYPES, Export
+from launcher.checkpoints.writers.export import Export
 from launcher.config.mesh_transformer_jax import (
     MOST_SHARDS,
     legal_shard_counts,

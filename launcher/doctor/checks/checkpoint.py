@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from launcher.devices.host import Host
 from launcher.doctor.result import Result
+from launcher.errors import as_flag
 from launcher.util.sizes import format_bytes
 
 if TYPE_CHECKING:
@@ -18,4 +19,7 @@ def check(preflight: "Preflight", _host: Host) -> Result:
         return Result("warn", summary, "# the first prediction fetches it")
     tensors = preflight.tensors.values()
     size = sum(tensor.nbytes for tensor in tensors)
-    return Result("ok", f"{checkpoint}: all {len(tensors)} tensors have the right shapes, {format_bytes(size)}")
+    summary = f"{preflight.source}: all {len(tensors)} tensors have the right shapes, {format_bytes(size)}"
+    if advice := preflight.precision_advice:
+        summary += f"\n{advice.message(as_flag)}"
+    return Result("ok", summary)

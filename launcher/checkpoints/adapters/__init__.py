@@ -1,0 +1,1 @@
+"""PEFT adapters: which one is meant, on which base, and what it changes in that base."""
