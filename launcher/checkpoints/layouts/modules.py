@@ -131,10 +131,10 @@ class ModuleNames:
 
     def _modules(self, layers: int) -> Iterator[tuple[str, str, str]]:
         """Each module's stored name, canonical prefix and role."""
-        first_names = {role: module for module, role in reversed(self.top.items())}
+        first_names: dict[str, str] = {}
         for module, role in self.top.items():
-            if module != first_names[role]:  # another name for it, which is only read
-                continue
+            first_names.setdefault(role, module)  # a later name is only read
+        for role, module in first_names.items():
             path = module if role == "head" else f"{self.base}.{module}"
             yield path, "", role
         for layer in range(layers):
