@@ -2,15 +2,18 @@
 
 import json
 import os
+from dataclasses import replace
 from importlib.util import find_spec
 
 import msgpack
+import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 import launcher
 from launcher.checkpoints.containers import Checkpoint
 from launcher.checkpoints.folders import PlainFolder
+from launcher.cli.convert import Target, convert
 from launcher.options import ModelOptions, RunOptions
 from launcher.preflight.admission import plan_run
 from launcher.preflight.planning import Planning
@@ -63,6 +66,20 @@ def packed_flax(tree):
 def converted(tiny, folder, *options):
     launch("convert", "--config", tiny, "--output", folder, "--to", *options)
     return folder
+
+
+def converted_here(config, output, to="safetensors", **options):
+    """As `converted`, without the second that a new process takes."""
+    convert(os.fspath(config), Target(to), output, **options)
+    return output
+
+
+def assert_same_model(first, second):
+    """Asserts that two opened models would compute the same. A stored head that repeats the embedding is as none."""
+    assert replace(first.spec, tied_head=False) == replace(second.spec, tied_head=False)
+    for name in first.tensors.keys() | second.tensors.keys():
+        ours, theirs = (each.tensors.get(name, each.tensors["embedding.weight"]).read() for each in (first, second))
+        np.testing.assert_array_equal(ours.astype("f"), theirs.astype("f"), name)
 
 
 def planning(config, devices, **options):

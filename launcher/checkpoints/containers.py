@@ -7,15 +7,18 @@ from pathlib import Path
 from launcher.checkpoints.folders import Folder, PlainFolder
 from launcher.checkpoints.formats.base import START_BYTES, FileFormat, FolderFormat
 from launcher.checkpoints.formats.damage import damage_explained, require_few
+from launcher.checkpoints.formats.description import Description
 from launcher.checkpoints.formats.table import FILE_FORMATS
 from launcher.checkpoints.pinned import PinnedFile, PinnedFiles
 from launcher.checkpoints.remote import AnyPath
 from launcher.checkpoints.tensor import Tensor
-from launcher.config.binary import unread_model
+from launcher.config.binary import is_binary, unread_model
 from launcher.config.files import read_mapping
 from launcher.errors import InputError, brief
 
 SHARD_INDEX = ".index.json"
+_USUAL_FILES = tuple(name for each in FILE_FORMATS for name in each.usual_names)
+USUAL_NAMES = tuple(name + ending for name in _USUAL_FILES for ending in ("", SHARD_INDEX))
 _ARCHIVES = (b"\x28\xb5\x2f\xfd", b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"7z\xbc\xaf", b"Rar!")
 _WEB_PAGES = (b"<!doc", b"<html", b"<?xml", b"<head")
 _MOST_INDEX_BYTES = 16 << 20
@@ -47,6 +50,17 @@ class Checkpoint:
     @property
     def implies_gpt2_tokens(self) -> bool:
         return self.folder_format is not None and self.folder_format.implies_gpt2_tokens
+
+    @cached_property
+    def description(self) -> Description | None:
+        """The config and tokenizer that the weight file carries, or None. Files of transformers' names carry none."""
+        if self.folder_format or self.name in USUAL_NAMES or self.name.endswith(SHARD_INDEX):
+            return None
+        path = self.folder.file(self.name)
+        with damage_explained(path):
+            file = self.files[path]
+            file_format = _format_of(file, _start_of(file))
+            return file_format.describe(file) if file_format else None
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -82,6 +96,16 @@ def is_recognised(path: AnyPath) -> bool:
     with damage_explained(path):
         file = PinnedFile(path)
         return _format_of(file, _start_of(file)) is not None
+
+
+def is_weight_file(path: AnyPath) -> bool:
+    """Whether what was named as a config is a file of weights. Text is not, and a pipe must not be read twice."""
+    if path.suffix.lower() in (".json", ".yaml", ".yml") or not path.is_file():
+        return False
+    with damage_explained(path):
+        file = PinnedFile(path)
+        start = _start_of(file)
+        return is_binary(start) and _format_of(file, start) is not None
 
 
 def _start_of(file: PinnedFile) -> bytes:

@@ -13,6 +13,8 @@ def find_generation_config(source: Source) -> GenerationConfig:
         if folder.first_of(GENERATION_CONFIG):
             return GenerationConfig.read(folder.file(GENERATION_CONFIG))
     for config in source.configs:
+        if config.generation:
+            return GenerationConfig(config.path, config.generation)
         if config.dialect == "huggingface":
             older = GenerationConfig.within(config)
             if older.values:

@@ -16,7 +16,20 @@ T = TypeVar("T")
 _EXTRAS = {"gs": "gcs", "s3": "s3", "https": "http", "http": "http"}
 _PAUSES = (0.2, 1.0, 3.0)  # seconds before each further try
 _SAMPLE_BYTES = 256
-_FILE_ENDINGS = (".json", ".yaml", ".safetensors", ".bin", ".h5", ".msgpack", ".index", ".pt", ".pth")
+_FILE_ENDINGS = (
+    ".json",
+    ".yaml",
+    ".safetensors",
+    ".bin",
+    ".h5",
+    ".msgpack",
+    ".index",
+    ".pt",
+    ".pth",
+    ".ckpt",
+    ".tar",
+    ".gguf",
+)
 
 
 @dataclass(frozen=True)
@@ -146,6 +159,14 @@ class RemotePath:
 
 
 AnyPath = Path | RemotePath
+
+
+def children_of(folder: AnyPath) -> list[AnyPath]:
+    """A folder's entries in the order of their names, or none if it cannot be listed."""
+    try:
+        return sorted(folder.iterdir(), key=lambda child: child.name)
+    except OSError:
+        return []
 
 
 def size_of(path: AnyPath) -> int:

@@ -5,18 +5,17 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from launcher.checkpoints.containers import SHARD_INDEX, Checkpoint, is_recognised
+from launcher.checkpoints import training_runs
+from launcher.checkpoints.containers import USUAL_NAMES, Checkpoint, is_recognised
 from launcher.checkpoints.folders import Folder, HubFolder, PlainFolder
-from launcher.checkpoints.formats import orbax, tf_bundle, tf_names
+from launcher.checkpoints.formats import orbax, tf_bundle, tf_names, torch_split
 from launcher.checkpoints.formats.base import FolderFormat
 from launcher.checkpoints.formats.table import FILE_FORMATS, FOLDER_FORMATS
-from launcher.checkpoints.remote import AnyPath
+from launcher.checkpoints.remote import AnyPath, children_of
 from launcher.errors import InputError, Option, Part
 
 log = logging.getLogger(__name__)
 
-_USUAL_FILES = tuple(name for each in FILE_FORMATS for name in each.usual_names)
-_USUAL_NAMES = tuple(name + ending for name in _USUAL_FILES for ending in ("", SHARD_INDEX))
 _WEIGHT_ENDINGS = tuple(suffix for each in FILE_FORMATS for suffix in each.suffixes)
 _NOT_WEIGHTS = re.compile(
     r"(training_args|optimizer|scheduler|scaler|rng_state|adapter_model|opt_state).*|.*-\d+-of-\d+\..*"
@@ -61,7 +60,9 @@ def _checkpoints_at(place: AnyPath | HubFolder) -> list[Checkpoint]:
     if isinstance(place, HubFolder):
         return usual_files(place)
     if place.is_dir():
-        return list(_checkpoints_under(place))
+        found = list(_checkpoints_under(place))
+        inner = None if found else training_runs.inner_folder(children_of(place))
+        return _checkpoints_at(inner) if inner else found
     return _named_by_file(place) if place.is_file() else []
 
 
@@ -90,7 +91,7 @@ def _first_complete(steps: list[Checkpoint]) -> Checkpoint:
 
 
 def usual_files(folder: Folder) -> list[Checkpoint]:
-    name = folder.first_of(*_USUAL_NAMES)
+    name = folder.first_of(*USUAL_NAMES)
     return [Checkpoint(folder, name)] if name else []
 
 
@@ -105,13 +106,6 @@ def _named_by_file(file: AnyPath) -> list[Checkpoint]:
 
 def _bundle(folder: AnyPath, index: str) -> Checkpoint:
     return Checkpoint(PlainFolder(folder), index, step=tf_names.step_of(index))
-
-
-def children_of(folder: AnyPath) -> list[AnyPath]:
-    try:
-        return sorted(folder.iterdir(), key=lambda child: child.name)
-    except OSError:
-        return []
 
 
 def _checkpoints_under(folder: AnyPath) -> Iterator[Checkpoint]:
@@ -148,7 +142,21 @@ def _checkpoints_in(folder: AnyPath) -> list[Checkpoint]:
         if items := _items(children, folder_format):
             usual = [items[name] for name in folder_format.item_names if name in items]
             return usual[:1] or _if_alone(list(items.values()))
-    return _if_alone([Checkpoint(plain, child.name) for child in children if _holds_weights(child)])
+    return _loose_files(folder, children)
+
+
+def _loose_files(folder: AnyPath, children: list[AnyPath]) -> list[Checkpoint]:
+    """The checkpoints among files that have no usual name."""
+    plain = PlainFolder(folder)
+    names = [child.name for child in children]
+    if torch_split.INDEX in names:
+        return [Checkpoint(plain, torch_split.INDEX)]
+    files = [Checkpoint(plain, child.name) for child in children if _holds_weights(child)]
+    saves = training_runs.run_checkpoints(folder, children)
+    if saves:
+        others = [file for file in files if not file.name.endswith((".ckpt", "_states.pt"))]
+        return _if_alone(others) + saves  # a finished run's own weights come first
+    return training_runs.numbered(files, names) or _if_alone(files)
 
 
 def _items(children: list[AnyPath], folder_format: FolderFormat) -> dict[str, Checkpoint]:

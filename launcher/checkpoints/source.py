@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from launcher.checkpoints.adapters.adapter import Adapter
-from launcher.checkpoints.containers import Checkpoint
+from launcher.checkpoints.containers import Checkpoint, is_weight_file
 from launcher.checkpoints.folders import Folder, HubFolder, PlainFolder, is_hub_id
 from launcher.checkpoints.formats import tf_bundle
 from launcher.checkpoints.remote import AnyPath, RemotePath
 from launcher.checkpoints.search import NoWeights, has_weights, pick_checkpoint, step_of
+from launcher.checkpoints.training_runs import run_folders
+from launcher.config import huggingface
 from launcher.config.dialects import UnknownDialect, bundled_configs, read_config
 from launcher.config.fields import Config
 from launcher.errors import InputError, Option, Part, brief, suggest
@@ -58,10 +60,10 @@ class Source:
 
 
 def config_at(named: Place) -> Config | None:
-    """The config that a file is, or that a folder holds."""
+    """The config that a file is, or that a folder holds. A weight file's is found with its weights."""
     if isinstance(named, HubFolder) or named.is_dir():
         return _config_in([as_folder(named)])
-    return read_config(named)
+    return None if is_weight_file(named) else read_config(named)
 
 
 def find_source(options: ModelOptions, named: Place, found: Config | None, *, local_only: bool = False) -> Source:
@@ -70,14 +72,13 @@ def find_source(options: ModelOptions, named: Place, found: Config | None, *, lo
     place = _weights_place(options, named, config, local_only)
     checkpoint = pick_checkpoint(place, options.step)
     folders = _folders_around(checkpoint)
-    try:
-        saved = _config_in(folders)
-    except UnknownDialect:
-        if config is None:
-            raise
-        saved = None
-    if config is None:
-        config = saved if options.checkpoint is None else found
+    saved = _saved_config(checkpoint, folders, may_be_unknown=config is not None)
+    if options.checkpoint is not None:
+        config = found
+    elif config is None and _is_carried(saved, checkpoint):
+        config = found or saved  # the folder's config.json is then checked against the file's own
+    elif config is None:
+        config = saved or found
     if config is None:
         raise InputError(
             f"{named} has no {' or '.join(CONFIG_NAMES)}. Describe the model with ",
@@ -89,6 +90,23 @@ def find_source(options: ModelOptions, named: Place, found: Config | None, *, lo
             ".",
         )
     return Source(options, config, checkpoint, saved, folders, as_folder(named))
+
+
+def _saved_config(checkpoint: Checkpoint, folders: Sequence[Folder], *, may_be_unknown: bool) -> Config | None:
+    """The config that is in the weight file or lies with it. A pickled one of transformers' is only a last resort."""
+    carried = checkpoint.description.config if checkpoint.description else None
+    if carried and carried.dialect != huggingface.NAME:
+        return carried
+    try:
+        return _config_in(folders) or carried
+    except UnknownDialect:
+        if carried is None and not may_be_unknown:
+            raise
+        return carried
+
+
+def _is_carried(config: Config | None, checkpoint: Checkpoint) -> bool:
+    return checkpoint.description is not None and config is checkpoint.description.config
 
 
 def _weights_place(options: ModelOptions, named: Place, config: Config | None, local_only: bool) -> Place:
@@ -172,6 +190,7 @@ def _folders_around(checkpoint: Checkpoint) -> tuple[Folder, ...]:
         paths.append(paths[-1].parent)
     if step_of(paths[-1]) is not None:
         paths.append(paths[-1].parent)
+    paths += [path for path in run_folders(paths[0], checkpoint.name) if path not in paths]
     return tuple(map(PlainFolder, paths))
 
 

@@ -1,9 +1,12 @@
 """Tells a binary file from a text file, since the advice for text in a wrong encoding would ruin one."""
 
-_GGML = "a GGML model, which launch does not read. Use the checkpoint that it came from."
+_LATER_GGML = (
+    "a GGML model in llama.cpp's GGMF or GGJT form, which launch does not read. Use the checkpoint that it came from."
+)
 _UNREAD_MODELS = {
-    b"GGUF": "GGUF, which launch writes but does not read. Use the checkpoint that it came from.",
-    **dict.fromkeys((b"lmgg", b"fmgg", b"tjgg"), _GGML),
+    **dict.fromkeys((b"fmgg", b"tjgg"), _LATER_GGML),
+    (20240327).to_bytes(4, "little"): "a debugging dump of llm.c, not its weights. Use the model's own .bin file.",
+    (20240328).to_bytes(4, "little"): "llm.c's tokenizer, not its weights. Use the model's own .bin file.",
 }
 TELLING_BYTES = 4096  # of a file's start, which `is_binary` looks at
 _CONTROLS = bytes({*range(32)} - {*b"\t\n\f\r\x1b"})

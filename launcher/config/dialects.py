@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Protocol
 
-from launcher.config import gpt_neo, huggingface, mesh_transformer_jax, native, openai
+from launcher.config import finetuneanon, gpt_neo, huggingface, mesh_transformer_jax, native, openai
 from launcher.config.fields import Config, Fields
 from launcher.config.files import MOST_CONFIG_BYTES, read_mapping
 from launcher.errors import InputError
@@ -23,6 +23,7 @@ class Dialect(Protocol):
 # The first that recognises a file's keys reads it.
 DIALECTS: tuple[Dialect, ...] = (
     native,
+    finetuneanon,
     huggingface,
     gpt_neo,
     mesh_transformer_jax,

@@ -146,6 +146,8 @@ class Config:
     quantized_bits: int | None = None  # of the stored matrices, likewise
     exact_bytes: int = 4  # known to be enough for each weight of `checkpoint`
     batch: int = 1  # what the original tool predicts at once
+    assumed: tuple[str, ...] = ()  # the fields of `spec` that a weight file does not state, and that its tool fixes
+    generation: Mapping[str, Any] = field(default_factory=dict, compare=False)  # as in generation_config.json
 
 
 def _as_number(value: object) -> float:

@@ -3,6 +3,7 @@
 Shapes reveal neither the head count nor the windows, so a wrong config would run and predict nonsense.
 """
 
+import logging
 from dataclasses import asdict, replace
 
 from launcher.checkpoints.containers import SHARD_INDEX
@@ -13,6 +14,8 @@ from launcher.config.fields import Config
 from launcher.config.huggingface import keras_used_erf
 from launcher.errors import InputError, Option, brief
 from launcher.spec import ModelSpec
+
+log = logging.getLogger(__name__)
 
 _SHOWN_BY_TENSORS = ("vocab_size", "context", "tied_head", "embedding_bias")
 # By width, layers and step. gpt-neo's repository has configs of these sizes with 32 heads and no local layers.
@@ -38,6 +41,17 @@ def _require_agreement(config: Config, saved: Config) -> None:
     keys = [key for key in ours if ours[key] != theirs[key] and key not in _SHOWN_BY_TENSORS]
     if None in (config.spec.qkv_cores, saved.spec.qkv_cores):  # one config may supply what the other lacks
         keys = [key for key in keys if key != "qkv_cores"]
+    for key in saved.assumed:
+        if key in keys:
+            keys.remove(key)
+            log.warning(
+                "using the %s of %s, %s, where %s usually has %s",
+                key,
+                config.path,
+                ours[key],
+                saved.dialect,
+                theirs[key],
+            )
     if keys:
         differences = "; ".join(f"{key} {brief(ours[key], 40)} against {brief(theirs[key], 40)}" for key in keys)
         raise InputError(

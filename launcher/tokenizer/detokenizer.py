@@ -3,17 +3,59 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 
-from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
+from launcher.tokenizer.sentencepiece import AnyTokenizer
+
+_ANCHORS_TRIED = 1000
+
+
+def anchor_of(tokenizer: AnyTokenizer) -> list[int]:
+    """A whole token to decode others after. SentencePiece and WordPiece drop the space of a text's first token."""
+    for index in range(_ANCHORS_TRIED):
+        token = tokenizer.id_to_token(index)
+        if token and tokenizer.decode([index], skip_special_tokens=False) == token:
+            return [index]
+    return []
+
+
+class _DecodeStream:
+    """Decodes each token after the one before it, since a token's text depends on its neighbour.
+
+    The library's own DecodeStream takes no other tokenizer, and raises on a stray byte after a byte fallback.
+    """
+
+    def __init__(self, tokenizer: AnyTokenizer, before: list[int]) -> None:
+        self._tokenizer = tokenizer
+        self._before = before
+        self._known = len(self._decode(before))
+        self._pending: list[int] = []
+
+    def step(self, token: int) -> str:
+        """The text that this token completes."""
+        self._pending.append(token)
+        piece = self.rest()
+        if not piece or piece.endswith("\ufffd"):
+            return ""
+        self._before = self._pending
+        self._known = len(self._decode(self._before))
+        self._pending = []
+        return piece
+
+    def rest(self) -> str:
+        """The text of the tokens that are held back."""
+        return self._decode(self._before + self._pending)[self._known :]
+
+    def _decode(self, tokens: list[int]) -> str:
+        text: str = self._tokenizer.decode(tokens, skip_special_tokens=False)
+        return text
 
 
 class Detokenizer:
     """One completion's text. It releases only what is final: no half character, nor a stop string's start."""
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: AnyTokenizer, stops: Sequence[str], *, continues: bool = True) -> None:
+        """Tokens that continue a prompt keep their first space. Without `continues`, they start a text."""
         self._stops = stops
-        self._decoder = DecodeStream(skip_special_tokens=False)
+        self._decoder = _DecodeStream(tokenizer, anchor_of(tokenizer) if continues else [])
         self._tokens: list[int] = []
         self.offsets = [0]  # where each token starts in the text, and where the last ends
         self._released = 0
@@ -23,13 +65,12 @@ class Detokenizer:
 
     def add(self, token: int) -> None:
         self._tokens.append(token)
-        self._extend(self._decoder.step(self._tokenizer, token) or "")
+        self._extend(self._decoder.step(token))
 
     def close(self) -> None:
         if self.kept_tokens is None and self._tokens:
             self.offsets.pop()
-            whole = self._tokenizer.decode(self._tokens, skip_special_tokens=False)
-            self._extend(whole[len(self.text) :])
+            self._extend(self._decoder.rest())
         self._closed = True
 
     def release(self) -> str:

@@ -6,6 +6,7 @@ from numbers import Integral
 
 from launcher.errors import InputError, Option, Part, brief
 from launcher.sampling_params import DEFAULT_NEW_TOKENS, SamplingParams
+from launcher.tokenizer.sentencepiece import AnyTokenizer
 from launcher.tokenizer.vocabulary import Vocabulary
 
 Prompt = str | Sequence[int]
@@ -89,8 +90,7 @@ class InputProcessor:
                 prompt.encode()
             except UnicodeError as error:
                 raise InputError(f"the prompt is not valid Unicode ({error}). Give it as UTF-8.") from None
-            ids: list[int] = tokenizer.encode(prompt, add_special_tokens=False).ids
-            return ids
+            return _encoded(tokenizer, prompt)
         listed = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if isinstance(listed, list | tuple):
             kinds = set(map(type, listed))
@@ -142,3 +142,14 @@ class InputProcessor:
             Option("truncate", True),
             " to keep its end.",
         )
+
+
+def _encoded(tokenizer: AnyTokenizer, text: str) -> list[int]:
+    try:
+        ids: list[int] = tokenizer.encode(text, add_special_tokens=False).ids
+    except Exception:  # tokenizers raises the bare class where a table has no unknown token
+        stray = next((character for character in text if tokenizer.token_to_id(character) is None), None)
+        if stray is None:
+            raise
+        raise InputError(f"the model has no token for the character {brief(stray)}. Leave it out.") from None
+    return ids

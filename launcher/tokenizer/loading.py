@@ -1,31 +1,39 @@
 """Reads a tokenizer's files."""
 
+import contextlib
 import io
 import json
-from collections.abc import Container
+import logging
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, models
 
+from launcher.checkpoints.containers import Checkpoint
 from launcher.checkpoints.folders import Folder, PlainFolder
+from launcher.checkpoints.formats import llmc
+from launcher.checkpoints.formats.description import BpeTables, TokenBytes
+from launcher.checkpoints.formats.torch_configs import CHARACTER_TABLE
 from launcher.checkpoints.remote import AnyPath, size_of
 from launcher.errors import InputError, LaunchError, Option, brief
+from launcher.tokenizer.byte_level import BYTES, byte_level_bpe, from_tables, recovered_tables
+from launcher.tokenizer.characters import from_character_table
+from launcher.tokenizer.kinds import LIKE_GPT2, MERGES_OF, VOCABULARY_FILES, WORDPIECE_FILE, vocabulary_file
+from launcher.tokenizer.sentencepiece import AnyTokenizer, SentencePieceTokenizer
 from launcher.tokenizer.settings import END_OF_TEXT, MOST_TOKENIZER_BYTES, SETTINGS_FILES, TokenizerSettings
+from launcher.tokenizer.wordpiece import from_wordpiece
 
-_MERGES_OF = {"vocab.json": "merges.txt", "encoder.json": "vocab.bpe"}
-VOCABULARY_FILES = ("tokenizer.json", *_MERGES_OF)
-UNREAD_FILES = ("spiece.model", "tokenizer.model", "sentencepiece.bpe.model", "vocab.txt")  # SentencePiece's, BERT's
-_CHAT_TEMPLATE, _MORE_CHAT_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
-TOKENIZER_FILES = (*VOCABULARY_FILES, *_MERGES_OF.values(), *UNREAD_FILES, *SETTINGS_FILES, _CHAT_TEMPLATE)
-# transformers' classes that use a vocabulary and merges as GPT-2's does, without their endings.
-_LIKE_GPT2 = ("GPT2", "GPTNeoX", "CodeGen", "PreTrained", "TokenizersBackend", "Auto")
-_BYTES = 256
+log = logging.getLogger(__name__)
+
+_CHAT_TEMPLATE = "chat_template.jinja"
+_MORE_CHAT_TEMPLATES = "additional_chat_templates"
+TOKENIZER_FILES = (*VOCABULARY_FILES, *MERGES_OF.values(), *SETTINGS_FILES, _CHAT_TEMPLATE, llmc.TOKENIZER_FILE)
 
 
 @dataclass(frozen=True)
 class SavedTokenizer:
-    tokenizer: Tokenizer  # with the settings applied
+    tokenizer: AnyTokenizer  # with the settings applied
     settings: TokenizerSettings
     folder: Folder  # of the settings
 
@@ -48,23 +56,69 @@ class SavedTokenizer:
 
 
 def tokenizer_in(folder: Folder, settings_folder: Folder | None = None) -> SavedTokenizer | None:
-    name = folder.first_of(*VOCABULARY_FILES)
+    name = vocabulary_file(folder)
     return read_tokenizer(folder, name, settings_folder) if name else None
 
 
 def read_tokenizer(folder: Folder, name: str, settings_folder: Folder | None = None) -> SavedTokenizer:
-    """The tokenizer in a file. Its settings are by default those beside it, if it has one of the usual names."""
+    """The tokenizer in a file. Its settings are by default those beside it, if it has one of transformers' names."""
     path = folder.file(name)
     beside = settings_folder or folder
-    settings = TokenizerSettings.read(beside) if settings_folder or name in VOCABULARY_FILES else TokenizerSettings()
+    has_settings = settings_folder or (name in VOCABULARY_FILES and name != CHARACTER_TABLE)
+    settings = TokenizerSettings.read(beside) if has_settings else TokenizerSettings()
+    with _unreadable_explained(path):
+        if name.endswith(".model"):
+            pieces = SentencePieceTokenizer(_content(path), settings)
+            return SavedTokenizer(pieces, pieces.settings, beside)
+        if name in MERGES_OF:
+            tokenizer = _from_vocabulary(folder, path, settings)
+        elif name == WORDPIECE_FILE:
+            tokenizer, settings = from_wordpiece(_text(path), settings)
+        elif name.endswith(".pkl"):
+            tokenizer = from_character_table(_content(path))
+        elif name == llmc.TOKENIZER_FILE:
+            tokenizer = from_tables(recovered_tables(llmc.read_tokens(path)))
+        else:
+            tokenizer = Tokenizer.from_str(_text(path))
+    _configure(tokenizer, path, settings)
+    return SavedTokenizer(tokenizer, settings, beside)
+
+
+def carried_tokenizer(checkpoint: Checkpoint) -> SavedTokenizer | None:
+    """The tokenizer that is inside a weight file, or that the file points to. None if it has none that is whole."""
+    description = checkpoint.description
+    if description is None or description.tokenizer is None:
+        return None
+    stored = description.tokenizer
+    if isinstance(stored, TokenBytes):
+        try:
+            stored = recovered_tables(stored)
+        except ValueError as error:
+            log.warning("the vocabulary of %s has no merges, and they cannot be worked out: %s", checkpoint, error)
+            return None
+    if not isinstance(stored, BpeTables):
+        return read_tokenizer(PlainFolder(stored.parent), stored.name)
+    settings = TokenizerSettings(stored.settings, files=("its own settings",))
+    with _unreadable_explained(f"the vocabulary of {checkpoint}"):
+        tokenizer = from_tables(stored)
+    _configure(tokenizer, checkpoint, settings)
+    return SavedTokenizer(tokenizer, settings, checkpoint.folder)
+
+
+@contextlib.contextmanager
+def _unreadable_explained(subject: object) -> Iterator[None]:
     try:
-        tokenizer = _from_vocabulary(folder, path, settings) if name in _MERGES_OF else Tokenizer.from_str(_text(path))
+        yield
     except (LaunchError, MemoryError):
         raise
     except Exception as error:  # tokenizers raises the bare class
+        cause = str(error)[:300]
         raise InputError(
-            f"{path} is not a tokenizer that can be read ({error}). Give one with ", Option("tokenizer"), "."
+            f"{subject} is not a tokenizer that can be read ({cause}). Give one with ", Option("tokenizer"), "."
         ) from None
+
+
+def _configure(tokenizer: Tokenizer, path: object, settings: TokenizerSettings) -> None:
     # A fine-tune's file often keeps the training run's settings, which would cut, pad or vary prompts in silence.
     tokenizer.no_truncation()
     tokenizer.no_padding()
@@ -81,10 +135,9 @@ def read_tokenizer(folder: Folder, name: str, settings_folder: Folder | None = N
             Option("tokenizer"),
             ".",
         ) from None
-    return SavedTokenizer(tokenizer, settings, beside)
 
 
-def count_real_tokens(tokenizer: Tokenizer) -> int:
+def count_real_tokens(tokenizer: AnyTokenizer) -> int:
     """The number of tokens before the padding. GPT-J's tokenizer names its padding rows, which were never trained."""
     count: int = tokenizer.get_vocab_size()
     while count and (tokenizer.id_to_token(count - 1) or "").startswith("<|extratoken_"):
@@ -94,13 +147,13 @@ def count_real_tokens(tokenizer: Tokenizer) -> int:
 
 def _from_vocabulary(folder: Folder, path: AnyPath, settings: TokenizerSettings) -> Tokenizer:
     kind = settings.values.get("tokenizer_class") or "GPT2"
-    if not kind.startswith(_LIKE_GPT2):
+    if not kind.startswith(LIKE_GPT2):
         raise InputError(
             f"{path} belongs to a {brief(kind)}, which launch reads only as a tokenizer.json. Load it with "
             "transformers' AutoTokenizer, and save it again."
         )
     vocabulary = json.loads(_text(path))
-    merges_file = folder.file(_MERGES_OF[path.name])
+    merges_file = folder.file(MERGES_OF[path.name])
     lines = _text(merges_file).split("\n")
     merges = [line.partition(" ")[::2] for line in lines if line and not line.startswith("#version")]
     if lost := _first_unmade_token(vocabulary, merges, settings.added_texts()):
@@ -108,12 +161,7 @@ def _from_vocabulary(folder: Folder, path: AnyPath, settings: TokenizerSettings)
             f"{merges_file} is cut short, or is another tokenizer's: none of its {len(merges):,} merges makes "
             f"{brief(lost)}, token {vocabulary[lost]} of {path.name}. Copy or download it again."
         )
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    if END_OF_TEXT in vocabulary:
-        tokenizer.add_special_tokens([END_OF_TEXT])
-    return tokenizer
+    return byte_level_bpe(vocabulary, merges)
 
 
 def _first_unmade_token(vocabulary: dict[str, int], merges: list[tuple[str, str]], added: Container[str]) -> str | None:
@@ -124,26 +172,29 @@ def _first_unmade_token(vocabulary: dict[str, int], merges: list[tuple[str, str]
     made = {token for token in vocabulary if len(token) == 1} | set(map("".join, merges))
     end = vocabulary.get(END_OF_TEXT, 0)
     for token in sorted(vocabulary.keys() - made, key=vocabulary.__getitem__):
-        was_appended = end >= _BYTES and vocabulary[token] >= end
+        was_appended = end >= BYTES and vocabulary[token] >= end
         if token in added or was_appended:
             continue
-        if any(token[:cut] in made and token[cut:] in made for cut in range(1, min(len(token), _BYTES))):
+        if any(token[:cut] in made and token[cut:] in made for cut in range(1, min(len(token), BYTES))):
             return token
     return None
 
 
-def _text(path: AnyPath) -> str:
+def _require_small(path: AnyPath) -> None:
     if size_of(path) > MOST_TOKENIZER_BYTES:
         raise InputError(f"{path} is over the limit of {MOST_TOKENIZER_BYTES >> 20} MiB. Is it the right file?")
+
+
+def _content(path: AnyPath) -> bytes:
+    _require_small(path)
+    with path.open("rb") as file:
+        return file.read()
+
+
+def _text(path: AnyPath) -> str:
+    _require_small(path)
     with io.TextIOWrapper(path.open("rb"), "utf-8-sig") as file:
         try:
             return file.read()
         except UnicodeError:
             raise InputError(f"{path} is cut short, or is not text. Copy or download it again.") from None
-
-
-def token_bytes(token: str) -> bytes:
-    """What an entry of a byte-level vocabulary stands for. Bytes that do not print are spelt from U+0100 on."""
-    unprintable = [*range(33), *range(127, 161), 173]
-    as_latin_1 = token.translate(dict(enumerate(unprintable, 256)))
-    return as_latin_1.encode("latin-1", "backslashreplace")

@@ -9,10 +9,10 @@ from launcher.checkpoints.source import Source, locate
 from launcher.config.dialects import bundled_configs, read_config
 from launcher.config.generation import GenerationConfig
 from launcher.errors import InputError, LaunchError, Option
+from launcher.tokenizer.kinds import OTHER_KINDS, VOCABULARY_FILES
 from launcher.tokenizer.loading import (
-    UNREAD_FILES,
-    VOCABULARY_FILES,
     SavedTokenizer,
+    carried_tokenizer,
     count_real_tokens,
     read_tokenizer,
     tokenizer_in,
@@ -39,11 +39,14 @@ def find_tokenizer(source: Source, size: int) -> SavedTokenizer | None:
     base = config.path.parent
     if named and named != config.checkpoint and options.checkpoint is None:
         return _named(named, base)
+    if carried := carried_tokenizer(source.checkpoint):
+        _require_own_table(source, carried, size)
+        return carried
     folders = _tokenizer_folders(source)
     for folder in folders:
         if beside := tokenizer_in(folder):
             return beside
-        if folder.first_of(*UNREAD_FILES):  # the base's tokenizer must not stand in for it
+        if folder.first_of(*OTHER_KINDS):  # the base's tokenizer must not stand in for it
             return None
     settings_folder = next((folder for folder in folders if folder.first_of(*SETTINGS_FILES)), None)
     if named and size == config.spec.vocab_size:
@@ -70,13 +73,25 @@ def describe_vocabulary(source: Source, size: int, saved: SavedTokenizer | None,
     return Vocabulary(size, real_size, ends, None, unread_file=_unread_file(source))
 
 
+def _require_own_table(source: Source, saved: SavedTokenizer, size: int) -> None:
+    """nanoGPT writes a dataset's table anew whenever its text is prepared, so it may no longer be the model's."""
+    table = source.checkpoint.description.tokenizer if source.checkpoint.description else None
+    count = saved.tokenizer.get_vocab_size()
+    if isinstance(table, AnyPath) and count != size:
+        raise InputError(
+            f"{table} has {count} characters, but {source.checkpoint} was trained with {size}. Give its own with ",
+            Option("tokenizer"),
+            ".",
+        )
+
+
 def _tokenizer_folders(source: Source) -> tuple[Folder, ...]:
     return source.folders if source.is_on_hub else source.folders_with_config
 
 
 def _unread_file(source: Source) -> str | None:
     for folder in _tokenizer_folders(source):
-        if name := folder.first_of(*UNREAD_FILES):
+        if name := folder.first_of(*OTHER_KINDS):
             return f"{folder}/{name}"
     return None
 
@@ -120,4 +135,7 @@ def _named(text: str, base: AnyPath, settings_folder: Folder | None = None) -> S
     folder = place if isinstance(place, HubFolder) else PlainFolder(place)
     if saved := tokenizer_in(folder, settings_folder):
         return saved
-    raise InputError(f"{place} has no tokenizer.json, vocab.json or encoder.json. Give the folder that has one.")
+    raise InputError(
+        f"{place} has no tokenizer that launch reads, such as a tokenizer.json, vocab.json, spiece.model or BERT's "
+        "vocab.txt. Give the folder that has one."
+    )

@@ -1,8 +1,8 @@
 """The files beside a vocabulary that change how it is used. They are read as transformers reads them."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 from tokenizers import AddedToken, Tokenizer, pre_tokenizers, processors
 
@@ -10,6 +10,9 @@ from launcher.checkpoints.folders import Folder
 from launcher.config.fields import Fields
 from launcher.config.files import read_mapping
 from launcher.errors import InputError, brief
+
+if TYPE_CHECKING:
+    from launcher.tokenizer.sentencepiece import AnyTokenizer
 
 END_OF_TEXT = "<|endoftext|>"
 MOST_TOKENIZER_BYTES = 128 << 20
@@ -36,6 +39,9 @@ class TokenizerSettings:
         # Before transformers 4.34, which lists the added tokens in the config, the map was the one kept up to date.
         values = special | config if "added_tokens_decoder" in config else config | special
         return cls(values, added, tuple(f"{folder}/{name}" for name in found))
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "TokenizerSettings":
+        return replace(self, values={**defaults, **self.values})
 
     def special_token(self, role: str) -> str | None:
         entry = self.values.get(role)
@@ -99,8 +105,10 @@ class TokenizerSettings:
             yield from listed.values() if isinstance(listed, dict) else listed
 
 
-def start_tokens(tokenizer: Tokenizer) -> tuple[int, ...]:
+def start_tokens(tokenizer: "AnyTokenizer") -> tuple[int, ...]:
     """What the tokenizer puts before a text. BERT's [CLS] is not a start token: it asks for a classification."""
+    if isinstance(tokenizer, Tokenizer) and tokenizer.post_processor is None:
+        return ()  # and a character table may have no "a"
     encoding = tokenizer.encode("a")
     added = []
     for index, text, sequence in zip(encoding.ids, encoding.tokens, encoding.sequence_ids, strict=True):

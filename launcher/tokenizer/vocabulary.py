@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from tokenizers import Tokenizer
-
 from launcher.errors import InputError, Option, Part
+from launcher.tokenizer.sentencepiece import AnyTokenizer
 
 
 @dataclass(frozen=True)
@@ -12,17 +11,17 @@ class Vocabulary:
     size: int
     real_size: int  # ids from here on are padding, and are never picked
     end_tokens: tuple[int, ...]
-    tokenizer: Tokenizer | None
+    tokenizer: AnyTokenizer | None
     start_tokens: tuple[int, ...] = ()  # what the tokenizer puts before a text
     unread_file: str | None = None  # of the model's own tokenizer, where that is of a kind that we do not read
 
-    def require_tokenizer(self, need: Part) -> Tokenizer:
+    def require_tokenizer(self, need: Part) -> AnyTokenizer:
         """The tokenizer, or an error which says that `need` cannot do without one."""
         if self.unread_file:
             raise InputError(
                 need,
-                f" needs the model's tokenizer, but launch does not read {self.unread_file}. Give it as a "
-                "tokenizer.json with ",
+                f" needs the model's tokenizer, but launch does not read {self.unread_file} as its "
+                "tokenizer_class does. Give it as a tokenizer.json with ",
                 Option("tokenizer"),
                 ", or work with token ids.",
             )

@@ -155,7 +155,7 @@ def test_a_switch_takes_only_true_or_false(model, option):
 
 @pytest.mark.parametrize(
     ("start", "words"),
-    [(b"GGUF\3\0\0\0", "is GGUF"), (b"lmggQ\xc4\0\0", "GGML model"), (b"\x80\2\x8a\nl\xfc", "binary file")],
+    [(b"tjggQ\xc4\0\0", "GGML model"), (b"\x80\2\x8a\nl\xfc", "binary file")],
 )
 def test_a_binary_file_as_the_config_is_called_what_it_is(tmp_path, start, words):
     (tmp_path / "model.bin").write_bytes(start)

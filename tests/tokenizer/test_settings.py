@@ -149,5 +149,6 @@ def test_merges_cut_at_any_byte_are_refused(tmp_path):
 def test_a_tokenizer_that_is_not_read_is_named_and_no_other_stands_in(tmp_path, tiny):
     own = make_tiny(tmp_path / "own", "gpt_neo", tokenizer=False)
     (own.folder / "spiece.model").write_bytes(b"\n\x0e\n\x05<unk>")
+    write_json(own.folder / "tokenizer_config.json", {"tokenizer_class": "XLMRobertaTokenizer"})
     config = ("--config", tiny.folder / "config.json", "--checkpoint", own)
     assert f"does not read {own.folder}/spiece.model" in refusal("predict", *config, "a")

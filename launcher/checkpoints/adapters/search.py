@@ -10,7 +10,8 @@ from launcher.checkpoints.adapters.base_model import is_at_hand, named_base, sam
 from launcher.checkpoints.adapters.config import ADAPTER_CONFIG
 from launcher.checkpoints.adapters.names import adapter_part
 from launcher.checkpoints.folders import Folder, HubFolder, PlainFolder
-from launcher.checkpoints.search import children_of, has_own_weights, has_weights, step_of, usual_files
+from launcher.checkpoints.remote import children_of
+from launcher.checkpoints.search import has_own_weights, has_weights, step_of, usual_files
 from launcher.checkpoints.source import (
     Place,
     Source,

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from launcher.checkpoints.formats.description import Description
 from launcher.checkpoints.pinned import PinnedFile, PinnedFiles
 from launcher.checkpoints.remote import AnyPath
 from launcher.checkpoints.tensor import Tensor
@@ -18,6 +19,7 @@ class FileFormat:
     read_headers: Callable[[PinnedFile, PinnedFiles], dict[str, Tensor]]  # it opens other files through the second
     usual_names: tuple[str, ...] = ()  # looked for in a folder or on the hub, alone or with a shard index
     suffixes: tuple[str, ...] = ()  # of a file that is taken under any name, if it is the folder's only one
+    describe: Callable[[PinnedFile], Description | None] = lambda _: None  # if a file may carry its own config
 
 
 @dataclass(frozen=True)

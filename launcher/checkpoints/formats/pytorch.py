@@ -1,34 +1,59 @@
 """PyTorch's files: a state dict alone, or anywhere among what a training loop saved with it."""
 
-from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
+from launcher.checkpoints.formats import torch_split
 from launcher.checkpoints.formats.base import FileFormat
+from launcher.checkpoints.formats.description import Description
 from launcher.checkpoints.formats.pickles import Placeholder, entries_in
+from launcher.checkpoints.formats.torch_configs import description_in
 from launcher.checkpoints.formats.torch_file import is_torch_file, read_tree
+from launcher.checkpoints.formats.torch_search import Keys, containers_in
 from launcher.checkpoints.pinned import PinnedFile, PinnedFiles
 from launcher.checkpoints.tensor import Tensor
 from launcher.errors import InputError, brief
 
 _EMBEDDINGS = ("wte.weight", "embed_in.weight")
-_DEEPEST = 8  # levels at which a state dict is looked for
-_COPIES = ("frozen_param_fragments",)  # DeepSpeed's second copy of the weights that it does not train
-
-Keys = tuple[Any, ...]  # that lead from the top of a file to a value
 
 
 def recognises(_file: PinnedFile, start: bytes) -> bool:
     return is_torch_file(start)
 
 
-def read_headers(file: PinnedFile, _files: PinnedFiles) -> dict[str, Tensor]:
-    return weights_in(file, read_tree(file))
+def read_headers(file: PinnedFile, files: PinnedFiles) -> dict[str, Tensor]:
+    tree = read_tree(file)
+    if torch_split.is_index(tree):
+        return torch_split.read_split(file, tree, files)
+    _refuse_partitions(file, entries_in(tree))
+    return weights_in(file, tree)
+
+
+def describe(file: PinnedFile) -> Description | None:
+    return description_in(file.path, read_tree(file))
+
+
+def _refuse_partitions(file: PinnedFile, top: Mapping[Any, Any]) -> None:
+    """Refuses a file of DeepSpeed's that has only a part of each weight, or none."""
+    name = file.path.name
+    zero = entries_in(entries_in(top.get("ds_config")).get("zero_optimization"))
+    if zero.get("stage") == 3 or "zero_pp_rank_" in name:
+        raise InputError(
+            f"{file} holds no whole weights: DeepSpeed's ZeRO 3 spreads them over the ranks' optimiser files. Gather "
+            "them with the run's own script, `python zero_to_fp32.py . OUTPUT`, and give that output. Under ZeRO 1 or "
+            "2, give mp_rank_00_model_states.pt."
+        )
+    has_second_rank = name.startswith("mp_rank_") and (file.path.parent / "mp_rank_01_model_states.pt").is_file()
+    if has_second_rank or top.get("mp_world_size") not in (None, 1):
+        raise InputError(
+            f"{file} holds one rank's part of a model that DeepSpeed split by tensor parallelism, and nothing says how "
+            "each matrix was cut. Merge the ranks with the code that trained it, and save the whole state_dict()."
+        )
 
 
 def weights_in(file: PinnedFile, tree: Any) -> dict[str, Tensor]:
     """The one state dict in a file. It is known by its embedding, unless it is the whole file, as a shard is."""
-    found = [(keys, entries) for keys, entries in _mappings(tree) if _has_embedding(entries)]
+    found = [(keys, entries_in(value)) for keys, value in containers_in(tree) if _has_embedding(entries_in(value))]
     if len(found) > 1:
         first, second = (_subscripts(keys) for keys, _ in found[:2])
         raise InputError(
@@ -53,29 +78,6 @@ def weights_in(file: PinnedFile, tree: Any) -> dict[str, Tensor]:
     return tensors
 
 
-def _mappings(tree: Any) -> Iterator[tuple[Keys, Mapping[Any, Any]]]:
-    """Each dictionary in a tree, once: a pickle may refer to one value any number of times."""
-    queue: deque[tuple[Keys, Any]] = deque([((), tree)])
-    seen = set()
-    while queue:
-        keys, value = queue.popleft()
-        container = entries_in(value) if isinstance(value, Placeholder) else value
-        if not container or id(container) in seen:
-            continue
-        seen.add(id(container))
-        if isinstance(container, dict):
-            yield keys, container
-        if len(keys) < _DEEPEST:
-            queue.extend(((*keys, key), child) for key, child in _branches(container))
-
-
-def _branches(container: Any) -> Iterator[tuple[Any, Any]]:
-    if isinstance(container, dict | list | tuple):
-        for key, child in container.items() if isinstance(container, dict) else enumerate(container):
-            if isinstance(child, dict | list | tuple | Placeholder) and child and key not in _COPIES:
-                yield key, child
-
-
 def _has_embedding(entries: Mapping[Any, Any]) -> bool:
     names = (name for name, value in entries.items() if isinstance(name, str) and isinstance(value, Tensor))
     return any(name.endswith(_EMBEDDINGS) for name in names)
@@ -89,4 +91,10 @@ def _kind(value: object) -> str:
     return f"a pickled {brief(value.name)}" if isinstance(value, Placeholder) else f"a {type(value).__name__}"
 
 
-FORMAT = FileFormat(recognises, read_headers, usual_names=("pytorch_model.bin",), suffixes=(".bin", ".pt", ".pth"))
+FORMAT = FileFormat(
+    recognises,
+    read_headers,
+    usual_names=("pytorch_model.bin",),
+    suffixes=(".bin", ".pt", ".pth", ".ckpt", ".tar"),
+    describe=describe,
+)

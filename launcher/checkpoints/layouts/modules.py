@@ -14,7 +14,7 @@ _TOP = {"wte": "embedding", "wpe": "positions", "ln_f": "final_norm", "lm_head":
 _TABLES = ("embedding", "positions")
 # Masks and tables that are not weights, heads for other tasks, and TensorFlow's optimizer state.
 _IGNORED = (
-    r"h\.\d+\.attn(\.attention)?\.(bias|masked_bias|causal_mask|embed_positions)|(multiple_choice_head|v_head)\..*"
+    r"h\.\d+\.attn(\.attention)?\.(bias|masked_bias|causal_mask|embed_positions|scale_attn|sin|cos)|(multiple_choice_head|v_head)\..*"
     r"|global_step|beta[12]_power|.*\.Adam(_1)?"
 )
 # Training wrappers leave the first two, and OpenAI's graph the third.

@@ -1,13 +1,26 @@
 """The layouts that launch reads. The first that recognises a checkpoint's names is used."""
 
-from launcher.checkpoints.layouts import codegen, gpt2, gpt_j, gpt_neo, gpt_neox, mesh_tensorflow, mesh_transformer_jax
+from launcher.checkpoints.layouts import (
+    codegen,
+    gguf,
+    gpt2,
+    gpt_j,
+    gpt_neo,
+    gpt_neox,
+    mesh_tensorflow,
+    mesh_transformer_jax,
+    nanogpt,
+)
 from launcher.checkpoints.layouts.base import Renamed, Stored
+from launcher.checkpoints.layouts.prefixes import without_prefix
 from launcher.errors import InputError, brief
 from launcher.spec import ModelSpec
 
 LAYOUTS = (
     mesh_transformer_jax.LAYOUT,
     mesh_tensorflow.LAYOUT,
+    gguf.LAYOUT,
+    nanogpt.LAYOUT,
     gpt2.LAYOUT,
     gpt_neo.LAYOUT,
     gpt_j.LAYOUT,
@@ -25,6 +38,7 @@ TRANSFORMERS_NAMES = {  # by family
 
 def canonical_tensors(stored: Stored, spec: ModelSpec) -> dict[str, Renamed]:
     """A checkpoint's tensors by canonical name."""
+    stored = without_prefix(stored)
     # Names that no layout knows are read as GPT-2's, so that the refusal can name a stray or missing tensor.
     layout = next((each for each in LAYOUTS if each.recognises(stored)), gpt2.LAYOUT)
     tensors: dict[str, Renamed] = {}

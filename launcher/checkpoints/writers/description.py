@@ -7,10 +7,13 @@ from typing import Any
 from launcher.checkpoints.writers.export import Export
 from launcher.config.generation import GENERATION_CONFIG
 from launcher.config.huggingface import token_ids_value
+from launcher.tokenizer.kinds import LIKE_T5, stated_class
 from launcher.tokenizer.loading import SavedTokenizer
+from launcher.tokenizer.sentencepiece import SentencePieceTokenizer
 from launcher.tokenizer.settings import END_OF_TEXT, SPECIAL_LISTS, SPECIAL_ROLES
 
-DESCRIPTION_FILES = ("config.json", GENERATION_CONFIG, "tokenizer.json", "tokenizer_config.json")
+_SENTENCEPIECE = "spiece.model"
+DESCRIPTION_FILES = ("config.json", GENERATION_CONFIG, "tokenizer.json", "tokenizer_config.json", _SENTENCEPIECE)
 # The rest of tokenizer_config.json is in tokenizer.json, or names the files and code of the source's own class.
 _CARRIED = (
     *("model_max_length", "padding_side", "truncation_side", "clean_up_tokenization_spaces"),
@@ -25,8 +28,30 @@ def write_description(export: Export, folder: Path, config: dict[str, Any]) -> N
         values = {key: value for key, value in own.items() if key not in ("_from_model_config", "eos_token_id")}
         _write_json(folder / GENERATION_CONFIG, values | {"eos_token_id": token_ids_value(export.end_tokens)})
     if saved := export.saved_tokenizer:
+        _write_tokenizer(saved, folder, export.end_tokens)
+
+
+def _write_tokenizer(saved: SavedTokenizer, folder: Path, end_tokens: tuple[int, ...]) -> None:
+    if isinstance(saved.tokenizer, SentencePieceTokenizer):
+        (folder / _SENTENCEPIECE).write_bytes(saved.tokenizer.content)
+        values = _sentencepiece_config(saved)
+    else:
         (folder / "tokenizer.json").write_text(saved.tokenizer.to_str(), "utf-8")
-        _write_json(folder / "tokenizer_config.json", _tokenizer_config(saved, export.end_tokens))
+        values = _tokenizer_config(saved, end_tokens)
+    _write_json(folder / "tokenizer_config.json", values)
+
+
+def _sentencepiece_config(saved: SavedTokenizer) -> dict[str, Any]:
+    """The source's settings in one file. No tokenizer.json can say what the model does, so they keep their class."""
+    values: dict[str, Any] = {"extra_ids": 0}
+    values |= {key: value for key, value in saved.settings.values.items() if not key.endswith("_file")}
+    kind = stated_class(saved.folder)
+    values["tokenizer_class"] = kind if kind.startswith(LIKE_T5) else "T5Tokenizer"
+    added = saved.tokenizer.get_added_tokens_decoder()
+    values["added_tokens_decoder"] = {str(index): added[index].__getstate__() for index in sorted(added)}
+    if template := saved.chat_template():
+        values["chat_template"] = template
+    return values
 
 
 def _tokenizer_config(saved: SavedTokenizer, end_tokens: tuple[int, ...]) -> dict[str, Any]:
@@ -41,7 +66,8 @@ def _tokenizer_config(saved: SavedTokenizer, end_tokens: tuple[int, ...]) -> dic
     if "max_len" in settings.values:  # transformers 2's name
         values["model_max_length"] = settings.values["max_len"]
     values |= {key: settings.values[key] for key in _CARRIED if key in settings.values}
-    if getattr(tokenizer.pre_tokenizer, "add_prefix_space", False):  # transformers 4 would otherwise turn it off
+    splitter = getattr(tokenizer, "pre_tokenizer", None)
+    if getattr(splitter, "add_prefix_space", False):  # transformers 4 would otherwise turn it off
         values["add_prefix_space"] = True
     if template := saved.chat_template():
         values["chat_template"] = template

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 from launcher.checkpoints.writers.export import Export
 from launcher.errors import InputError
 from launcher.tokenizer.loading import SavedTokenizer
+from launcher.tokenizer.sentencepiece import AnyTokenizer
 from launcher.tokenizer.settings import END_OF_TEXT, start_tokens
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,7 @@ def add(writer: Any, export: Export) -> None:
         writer.add_tokenizer_model("none")
         writer.add_vocab_size(export.spec.vocab_size)
     else:
+        assert isinstance(export.saved_tokenizer.tokenizer, Tokenizer)  # as `check` found
         _add_vocabulary(writer, export.saved_tokenizer.tokenizer, export.spec.vocab_size)
         _add_special_tokens(writer, export.saved_tokenizer, export)
     options = export.generation_config.defaults().options
@@ -45,7 +47,9 @@ def add(writer: Any, export: Export) -> None:
         writer.add_sampling_penalty_last_n(export.spec.context)
 
 
-def _is_like_gpt2(tokenizer: Tokenizer) -> bool:
+def _is_like_gpt2(tokenizer: AnyTokenizer) -> bool:
+    if not isinstance(tokenizer, Tokenizer):
+        return False
     description = json.loads(tokenizer.to_str())
     splitter = description["pre_tokenizer"] or {}
     return (
