@@ -66,14 +66,14 @@ def report(name: str, precision: str, work: Work, card: object) -> None:
         prompts, max_new_tokens=2, logprobs=work.scoring
     )
 
-    compiled = {key[0]: program for key, program in executor.compiled.items()}
+    compiled = {key[0]: program for key, program in executor.programs.compiled.items()}
     held = compiled["decode_steps"].memory_analysis().argument_size_in_bytes  # the weights and the cache
     choosing = compiled["sample"].memory_analysis().temp_size_in_bytes
     peak = max(held + choosing, *map(peak_bytes, compiled.values()))
     estimate = plan.largest_need(work) - plan.runtime_bytes
     sizes = " | ".join(f"{size / 1e6:,.0f} MB" for size in (peak, estimate))
     label = f"{name}, `{precision}` | {work.sequences} x {work.longest}{', scored' * work.scoring}"
-    print(f"| {label} | {sizes} | {estimate / peak - 1:+.1%} | {executor.compile_seconds:.0f} s |", flush=True)
+    print(f"| {label} | {sizes} | {estimate / peak - 1:+.1%} | {executor.programs.compile_seconds:.0f} s |", flush=True)
 
 
 def main() -> None:

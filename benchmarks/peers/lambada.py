@@ -47,9 +47,9 @@ def main() -> None:
     folder = str(folder_of(arguments.model))
 
     def ours(pairs: list[tuple[str, str]]) -> tuple[float, list]:
-        started = model.executor.clock()
+        started = model.executor.programs.clock()
         scores = [(score.logprob, score.greedy) for score in model.score(pairs)]
-        return model.executor.clock() - started, scores
+        return model.executor.programs.clock() - started, scores
 
     print("| Scored by | Passages | Perplexity | Accuracy | Passages/s |\n" + "|---" * 5 + "|")
     report(f"`Model.score`, `{arguments.precision}`", *ours(pairs))

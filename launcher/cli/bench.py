@@ -72,7 +72,7 @@ def _median_seconds(model: "Model", work: Workload) -> float:
     times: list[float] = []
     while len(times) < _MOST_RUNS and sum(times) < _ENOUGH_SECONDS:
         prompts = [random.choices(tokens, k=work.prompt_tokens) for _ in range(work.prompts)]
-        started = model.executor.clock()
+        started = model.executor.programs.clock()
         model.generate(prompts, max_new_tokens=work.new_tokens, **_GREEDY)
-        times.append(model.executor.clock() - started)
+        times.append(model.executor.programs.clock() - started)
     return statistics.median(times)

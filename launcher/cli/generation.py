@@ -33,10 +33,10 @@ def generate(model: "Model", params: SamplingParams, jobs: JobList, printer: Pri
     finished = 0
     prompt_tokens = 0
     new_tokens = 0
-    started_at = model.executor.clock()
-    compiled_before = model.executor.compile_seconds
+    started_at = model.executor.programs.clock()
+    compiled_before = model.executor.programs.compile_seconds
     with _progress_beside(printer) as report:
-        for sequence in model.decode(sequences(), replace(jobs.work, sequences=count)):
+        for sequence in model.run(sequences(), replace(jobs.work, sequences=count)):
             printer.show(started_jobs[0], sequence)
             if sequence.finish_reason:
                 started_jobs.popleft()
@@ -45,9 +45,9 @@ def generate(model: "Model", params: SamplingParams, jobs: JobList, printer: Pri
                 new_tokens += sequence.new_tokens
                 report(finished / count)
             else:
-                report((finished + sequence.cached / sequence.longest) / count)
-    seconds = max(model.executor.clock() - started_at, 1e-6)
-    _log_figures(prompt_tokens, new_tokens, seconds, model.executor.compile_seconds - compiled_before)
+                report((finished + sequence.num_computed / sequence.longest) / count)
+    seconds = max(model.executor.programs.clock() - started_at, 1e-6)
+    _log_figures(prompt_tokens, new_tokens, seconds, model.executor.programs.compile_seconds - compiled_before)
 
 
 def _progress_beside(printer: Printer) -> AbstractContextManager[Callable[[float], None]]:

@@ -113,7 +113,7 @@ class Prediction:
             return
         processor = model.input_processor(self.params)
         sequences = (model.new_sequence(job.tokens, job.sample, processor) for job in jobs)
-        completions = [sequence.completion() for sequence in model.decode(sequences, work) if sequence.finish_reason]
+        completions = [sequence.completion() for sequence in model.run(sequences, work) if sequence.finish_reason]
         if not model.group.broadcast(agree(written.last, completions, self.params)):
             raise InputError(
                 f"cannot resume: these weights and options do not give the last results in {self.output.path}. Use "

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from launcher.cli import options as shared
-from launcher.cli.console import progress
+from launcher.cli.console import log, progress
 from launcher.errors import InputError
 from launcher.options import ModelOptions, RunOptions
 from launcher.sampling_params import SamplingParams
@@ -15,6 +15,7 @@ from launcher.sampling_params import SamplingParams
 if TYPE_CHECKING:
     from launcher.engine.model import Model
     from launcher.mesh.shapes import Work
+    from launcher.preflight.stages import Preflight
 
 _server = partial(Option, rich_help_panel="Server")
 _PLANNED_SEQUENCES = 64
@@ -41,31 +42,48 @@ def serve(
     batch: shared.Batch = None,
     context: shared.Context = None,
     wait: shared.Wait = 0,
+    coordinator: shared.Coordinator = None,
+    processes: shared.Processes = None,
+    process_id: shared.ProcessId = None,
     verbose: shared.Verbose = False,
 ) -> None:
     """Serve OpenAI's completions API, and a page to write in."""
     import asyncio
 
-    from launcher.engine.startup import start_model
-    from launcher.mesh.shapes import Work
-    from launcher.preflight.admission import check_devices
+    from launcher.engine.leader import follow
     from launcher.preflight.stages import Preflight
+    from launcher.runtime.process_group import ProcessGroup
     from launcher.server import app
     from launcher.server.listener import listen
 
     preflight = Preflight(
         ModelOptions(config, checkpoint, step, revision, tokenizer, adapter, generation_config),
-        RunOptions(precision, devices, mesh, batch, context, wait, processes=1),
+        RunOptions(precision, devices, mesh, batch, context, wait, coordinator, processes, process_id),
     )
+    group = ProcessGroup.of(preflight.run)
+    if not group.is_first:
+        model, work = _load(preflight)
+        log.info("running the batches of process 0")
+        follow(model.engine(work), group)
+        return
     listener, access = listen(host, port, api_key, allow_anyone)
     with listener:
-        check_devices(preflight)
-        if preflight.context < 3:
-            raise InputError(f"--context {preflight.context} has no room for a completion. Use 3 or more.")
-        work = Work(batch or _PLANNED_SEQUENCES, preflight.context, scoring=True)
-        model = start_model(preflight, work, progress=progress)
-        _warm_up(model, work)
+        model, work = _load(preflight)
         asyncio.run(app.serve(model, _public_name(config), work, listener, access, max_queue))
+
+
+def _load(preflight: "Preflight") -> tuple["Model", "Work"]:
+    from launcher.engine.startup import start_model
+    from launcher.mesh.shapes import Work
+    from launcher.preflight.admission import check_devices
+
+    check_devices(preflight)
+    if preflight.context < 3:
+        raise InputError(f"--context {preflight.context} has no room for a completion. Use 3 or more.")
+    work = Work(preflight.run.batch or _PLANNED_SEQUENCES, preflight.context, scoring=True)
+    model = start_model(preflight, work, "serve", progress)
+    _warm_up(model, work)
+    return model, work
 
 
 def _warm_up(model: "Model", work: "Work") -> None:
@@ -73,7 +91,7 @@ def _warm_up(model: "Model", work: "Work") -> None:
     for temperature in (0, 1):
         params = SamplingParams(max_new_tokens=2, temperature=temperature, ignore_eos=True)
         sequence = model.new_sequence([0], 0, model.input_processor(params))
-        list(model.decode([sequence], work))
+        list(model.run([sequence], work))
 
 
 def _public_name(config: str) -> str:

@@ -1,1 +1,1 @@
-"""Loading, batching and sampling. One decode loop serves every interface."""
+"""Scheduling, running and sampling. `Engine.step` is behind every interface."""

@@ -1,188 +1,167 @@
-"""The compiled programs, and the arrays that they work on. Per-step arrays hold each data replica's part in turn."""
+"""Runs the model's programs on the mesh: embed, layers, logits and sample. Each is queued, and only tokens are read."""
 
-import threading
-import time
-from collections.abc import Callable, Hashable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
-from launcher.engine.sampler import SamplerOutput, SamplerStages, SamplingMetadata, sample_token
+from launcher.engine.programs import CACHE, ROWS, WEIGHTS, WHOLE, Program, ProgramRunner
+from launcher.engine.sampler import Sampler, SamplerOutput, SamplerStages, SamplingMetadata
+from launcher.engine.segments import cut_into_segments
 from launcher.mesh.axes import DATA, MODEL, heads_per_shard
-from launcher.mesh.shapes import WorkShape
+from launcher.mesh.shapes import StepShape, WorkShape
 from launcher.model.batch import Batch
 from launcher.model.kv_cache import KVCache
 from launcher.model.transformer import Transformer
 from launcher.model.weights import Embedding, LayerNorm, Weights
-from launcher.runtime.compile_cache import compile_cached
 
-MOST_STEPS = 8  # in one dispatch
-_WEIGHTS, _ROWS, _CACHE = PartitionSpec(MODEL), PartitionSpec(DATA), PartitionSpec(DATA, MODEL)
+MOST_STEPS = 8  # between two readings of tokens
 
 
 class Executor:
-    """Each program is compiled on first use, once for each step of the ladder."""
-
     def __init__(self, transformer: Transformer, weights: Weights, mesh: Mesh, real_size: int) -> None:
-        self.weights, self.mesh, self.real_size, self.spec = weights, mesh, real_size, transformer.spec
-        self.compiled: dict[Hashable, jax.stages.Compiled] = {}
-        self._thread = threading.local()
-        self._transformer, self.kernels = transformer, transformer.kernels
-        self.several_hosts = jax.process_count() > 1 and mesh.is_multi_process
-        self._for_host = PartitionSpec() if self.several_hosts else _ROWS
+        """Ids from `real_size` on are padding, and are never picked."""
+        self.spec = transformer.spec
+        self.kernels = transformer.kernels
+        self.weights = weights
+        self.mesh = mesh
+        self.programs = ProgramRunner(mesh, (self.spec, real_size, self.kernels.identity))
+        # Whether timings may decide the steps. Processes would disagree on them, and on an accelerator a step's size
+        # changes its rounding, so that a seeded run would not repeat.
+        self.follows_the_clock = self.kernels.is_dynamic and not self.programs.several_hosts
+        self._transformer = transformer
+        self._real_size = real_size
+        self._tables = replace(weights, layers=[], final_norm=None, head=None)
+        self._segments = cut_into_segments(self.spec, weights.layers, mesh.shape[MODEL], self.kernels.is_dynamic)
 
-    @property
-    def compile_seconds(self) -> float:
-        """This thread's own: with another's, its clock could run backwards."""
-        return getattr(self._thread, "compile_seconds", 0.0)
-
-    @compile_seconds.setter
-    def compile_seconds(self, seconds: float) -> None:
-        self._thread.compile_seconds = seconds
-
-    def clock(self) -> float:
-        """Seconds, with compiling left out."""
-        return time.perf_counter() - self.compile_seconds
-
-    def decode_rows(self, shape: WorkShape) -> int:
-        return max(shape.slots, self.kernels.spare_rows)
+        for_host = WHOLE if self.programs.several_hosts else ROWS
+        self._allocate = Program("cache", self._empty_cache, (), CACHE)
+        self._embed = Program("embed", transformer.embed, (WEIGHTS, ROWS), ROWS)
+        self._layers = Program("layers", transformer.run_layers, (WEIGHTS, CACHE, ROWS, ROWS), (CACHE, ROWS), (1,))
+        self._logits = Program("logits", self._logits_of, (WEIGHTS, WEIGHTS, ROWS, ROWS, ROWS), ROWS)
+        self._sample = Program("sample", self._sample_and_advance, (ROWS, ROWS, ROWS), (for_host, ROWS))
+        self._decode = Program("decode", self._decode_loop, (WEIGHTS, CACHE, ROWS, ROWS, ROWS), (CACHE, for_host), (1,))
 
     def empty_cache(self, shape: WorkShape) -> KVCache:
-        cache: KVCache = self._run(("cache", shape), lambda: self._jit(partial(self._empty_cache, shape), (), _CACHE))
+        cache: KVCache = self.programs.run(self._allocate, (shape,), ())
         return cache
 
-    def copy_slot(self, shape: WorkShape, cache: KVCache, source_and_target: np.ndarray) -> KVCache:
-        jitted = partial(self._jit, _copy_slot, (_CACHE, _ROWS), _CACHE, donate_argnums=0)
-        copied: KVCache = self._run(("copy", shape), jitted, cache, source_and_target)
-        return copied
+    def forward(self, shape: WorkShape, cache: KVCache, batch: Batch) -> Array:
+        """The last layer's output. The cache's arrays are replaced by ones that take their memory."""
+        sizes = shape, batch.shape, len(batch.tokens)
+        x, context = self.programs.run(self._embed, (), sizes, self._tables, batch)
+        for segment in self._segments:
+            arguments = segment.layers, cache[segment.span], x, context
+            cache[segment.span], x = self.programs.run(
+                self._layers, (segment.windows,), (sizes, segment.kind), *arguments
+            )
+        output: Array = x
+        return output
 
-    def step(self, shape: WorkShape, cache: KVCache, batch: Batch) -> tuple[KVCache, Array, Array]:
-        """The new cache, which takes the old one's memory; the wanted rows' hidden states; their first few."""
-        key = ("step", shape)
-        cache, every_row, first_rows = self._run(key, partial(self.jitted_step, shape), self.weights, cache, batch)
-        return cache, every_row, first_rows
+    def sample(self, x: Array, batch: Batch, metadata: SamplingMetadata, stages: SamplerStages | None) -> SamplerOutput:
+        """What follows each of the batch's `logits_indices`, on the host."""
+        output, _ = self._queue_sampling(x, batch, metadata, stages)
+        return _on_host(output)
 
-    def sample(
-        self, stages: SamplerStages, hidden: Array, settings: SamplingMetadata, num_tokens: Array
-    ) -> SamplerOutput:
-        """What follows each live row, on the host."""
-        inputs, weights = (_WEIGHTS, _WEIGHTS, _ROWS, _ROWS, _ROWS), self.weights
-
-        def sample(*arguments: Any) -> Any:
-            return self._to_every_host(self._sample(stages, *arguments))
-
-        arguments = weights.final_norm, weights.head or weights.embedding, hidden, settings, num_tokens
-        jitted = partial(self._jit, sample, inputs, self._for_host)
-        return _on_host(self._run(("sample", stages, len(hidden)), jitted, *arguments))
-
-    def decode_steps(
-        self, weights: Weights, shape: WorkShape, stages: SamplerStages, cache: KVCache, *batch_settings_steps: Any
-    ) -> tuple[KVCache, SamplerOutput]:
-        """Several decoding steps in one dispatch. The choices are [rows, MOST_STEPS], on the host."""
-        key, jitted = (
-            ("decode_steps", shape, stages, weights is self.weights),
-            partial(self.jitted_decode_steps, stages),
-        )
-        cache, choices = self._run(key, jitted, weights, cache, *batch_settings_steps)
-        return cache, _on_host(choices)
-
-    def jitted_step(self, shape: WorkShape) -> Any:
-        step = partial(self._step, self.decode_rows(shape))
-        return self._jit(step, (_WEIGHTS, _CACHE, _ROWS), (_CACHE, _ROWS, _ROWS), donate_argnums=1)
-
-    def jitted_decode_steps(self, stages: SamplerStages) -> Any:
-        inputs = _WEIGHTS, _CACHE, _ROWS, _ROWS, _ROWS
-        return self._jit(partial(self._decode_steps, stages), inputs, (_CACHE, self._for_host), donate_argnums=1)
-
-    def _empty_cache(self, shape: WorkShape) -> KVCache:
-        spec = self.spec
-        empty = partial(self.kernels.empty_cache, shape.slots, heads_per_shard(spec, self.mesh.shape[MODEL]))
-        return [None if window == 0 else empty(shape.cache_length(window), spec.head_dim) for window in spec.windows]
-
-    def _step(self, first: int, weights: Weights, cache: KVCache, batch: Batch) -> tuple[KVCache, Array, Array]:
-        hidden, cache = self._transformer.hidden_states(weights, cache, batch)
-        return cache, hidden, hidden[:first]
-
-    def _sample(
+    def decode(
         self,
-        stages: SamplerStages,
-        norm: LayerNorm | None,
-        head: Embedding,
-        hidden: Array,
-        settings: SamplingMetadata,
-        num_tokens: Array,
-    ) -> Any:
-        sample = partial(sample_token, stages=stages, vocab_size=self.spec.vocab_size, real_size=self.real_size)
-        return self.kernels.map_rows(
-            sample, num_tokens, self._transformer.logits(norm, head, hidden, num_tokens), settings
-        )
-
-    def _decode_steps(
-        self,
-        stages: SamplerStages,
-        weights: Weights,
+        shape: WorkShape,
         cache: KVCache,
         batch: Batch,
-        settings: SamplingMetadata,
-        steps: Array,
-    ) -> tuple[KVCache, Any]:
-        head = weights.head or weights.embedding
+        metadata: SamplingMetadata,
+        stages: SamplerStages | None,
+        steps: list[StepShape],
+    ) -> SamplerOutput:
+        """Several decode steps, each queued before the last one's tokens are read. The results are [rows, steps]."""
+        batch, metadata = self.programs.on_devices((batch, metadata))
+        outputs = []
+        for step in steps:
+            batch = replace(batch, shape=step)
+            x = self.forward(shape, cache, batch)
+            output, (tokens, metadata) = self._queue_sampling(x, batch, metadata, stages)
+            batch = replace(batch, tokens=tokens, positions=metadata.positions)
+            outputs.append(output)
+        stacked: SamplerOutput = jax.tree.map(lambda *parts: np.stack(parts, 1), *jax.device_get(outputs))
+        return stacked
 
-        def sample(hidden: Array, settings: SamplingMetadata) -> Any:
-            return self._sample(stages, weights.final_norm, head, hidden, settings, batch.num_logits)
+    def decode_in_one_program(
+        self, shape: WorkShape, cache: KVCache, batch: Batch, metadata: SamplingMetadata, steps: int, weights: Weights
+    ) -> SamplerOutput:
+        """As `decode`, with a loop on the device, for dynamic kernels. `weights` may be the draft model's."""
+        counts = np.full(self.mesh.shape[DATA], steps, np.int32)
+        sizes = shape, weights is self.weights
+        cache[:], output = self.programs.run(self._decode, (), sizes, weights, cache, batch, metadata, counts)
+        return _on_host(output)
+
+    def _queue_sampling(self, x: Array, batch: Batch, metadata: SamplingMetadata, stages: SamplerStages | None) -> Any:
+        rows = len(metadata.positions) // self.mesh.shape[DATA]
+        head = self.weights.head or self.weights.embedding
+        arguments = self.weights.final_norm, head, x, batch.logits_indices, batch.num_logits
+        logits = self.programs.run(self._logits, (rows,), len(x), *arguments)
+        return self.programs.run(self._sample, (stages,), rows, logits, metadata, batch.num_logits)
+
+    # The rest is traced, and runs on each device.
+
+    def _empty_cache(self, shape: WorkShape) -> KVCache:
+        heads = heads_per_shard(self.spec, self.mesh.shape[MODEL])
+        return [
+            None if window == 0 else self.kernels.empty_cache(shape.pool_pages(window), heads, self.spec.head_dim)
+            for window in self.spec.windows
+        ]
+
+    def _logits_of(
+        self, rows: int, norm: LayerNorm | None, head: Embedding, x: Array, logits_indices: Array, num_logits: Array
+    ) -> Array:
+        hidden = self._transformer.rows_for_logits(x, logits_indices, rows)
+        return self._transformer.logits(norm, head, hidden, num_logits)
+
+    def _sample_rows(
+        self, stages: SamplerStages | None, logits: Array, metadata: SamplingMetadata, num_logits: Array
+    ) -> SamplerOutput:
+        sampler = Sampler(self.spec.vocab_size, self._real_size, stages)
+        output: SamplerOutput = self.kernels.map_rows(sampler.sample, num_logits, logits, metadata)
+        return output
+
+    def _sample_and_advance(
+        self, stages: SamplerStages | None, logits: Array, metadata: SamplingMetadata, num_logits: Array
+    ) -> Any:
+        """The rows' results, and the tokens and metadata of a decode step that follows, for `decode`."""
+        output = self._sample_rows(stages, logits, metadata, num_logits)
+        following = None if self.kernels.is_dynamic else (output.token, metadata.after(output.token))
+        return self._to_every_host(output), following
+
+    def _decode_loop(
+        self, weights: Weights, cache: KVCache, batch: Batch, metadata: SamplingMetadata, steps: Array
+    ) -> tuple[KVCache, Any]:
+        def sample(hidden: Array, metadata: SamplingMetadata) -> SamplerOutput:
+            head = weights.head or weights.embedding
+            logits = self._transformer.logits(weights.final_norm, head, hidden, batch.num_logits)
+            return self._sample_rows(None, logits, metadata, batch.num_logits)
 
         def advance(step: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
-            cache, tokens, settings, choices = state
-            now = replace(batch, tokens=tokens, positions=batch.positions + step)
-            hidden, cache = self._transformer.hidden_states(weights, cache, now)
-            choice = sample(hidden, settings)
-            choices = jax.tree.map(lambda every, latest: every.at[:, step].set(latest), choices, choice)
-            return cache, choice.token, settings.after(choice.token, now.positions + 1), choices
+            cache, tokens, metadata, outputs = state
+            x, context = self._transformer.embed(weights, replace(batch, tokens=tokens, positions=metadata.positions))
+            cache, x = self._transformer.run_layers(self.spec.windows, weights.layers, cache, x, context)
+            output = sample(x, metadata)
+            outputs = jax.tree.map(lambda every, latest: every.at[:, step].set(latest), outputs, output)
+            return cache, output.token, metadata.after(output.token), outputs
 
-        one = jax.eval_shape(sample, jnp.zeros((len(batch.tokens), self.spec.width), jnp.float32), settings)
-        empty = jax.tree.map(lambda part: jnp.zeros((len(part), MOST_STEPS, *part.shape[1:]), part.dtype), one)
-        cache, _, _, choices = jax.lax.fori_loop(0, steps[0], advance, (cache, batch.tokens, settings, empty))
-        return cache, self._to_every_host(choices)
+        def for_every_step(part: Any) -> Array:
+            return jnp.zeros((len(part), MOST_STEPS, *part.shape[1:]), part.dtype)
+
+        one = jax.eval_shape(sample, jnp.zeros((len(batch.tokens), self.spec.width), jnp.float32), metadata)
+        first = cache, batch.tokens, metadata, jax.tree.map(for_every_step, one)
+        cache, _, _, outputs = jax.lax.fori_loop(0, steps[0], advance, first)
+        return cache, self._to_every_host(outputs)
 
     def _to_every_host(self, results: Any) -> Any:
-        """Each process runs the same schedule, so each needs every replica's tokens."""
-        return jax.lax.all_gather(results, DATA, tiled=True) if self.several_hosts else results
-
-    def _rows_on_devices(self, rows: Any) -> Any:
-        if not isinstance(rows, np.ndarray):
-            return rows
-        return jax.make_array_from_callback(rows.shape, NamedSharding(self.mesh, _ROWS), rows.__getitem__)
-
-    def _jit(self, function: Callable[..., Any], inputs: Any, outputs: Any, **options: Any) -> Any:
-        """`function` on every device. `inputs` and `outputs` say how each array is split."""
-        mapped = jax.shard_map(function, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
-        placed_in, placed_out = jax.tree.map(partial(NamedSharding, self.mesh), (inputs, outputs))
-        return jax.jit(mapped, in_shardings=placed_in, out_shardings=placed_out, **options)
-
-    def _run(self, key: Hashable, jitted: Callable[[], Any], *arguments: Any) -> Any:
-        if self.several_hosts:
-            arguments = jax.tree.map(self._rows_on_devices, arguments)
-        if key not in self.compiled:
-            started = time.perf_counter()
-            identity = key, self.spec, self.real_size, self.kernels.identity
-            self.compiled[key] = compile_cached(identity, jitted, arguments, self.mesh)
-            self.compile_seconds += time.perf_counter() - started
-        return self.compiled[key](*arguments)
+        """Any process may be the one that schedules, so each gets every replica's tokens."""
+        return jax.lax.all_gather(results, DATA, tiled=True) if self.programs.several_hosts else results
 
 
-def _on_host(choice: Any) -> SamplerOutput:
-    return SamplerOutput._make(None if part is None else np.asarray(part) for part in choice)
-
-
-def _copy_slot(cache: KVCache, source_and_target: Array) -> KVCache:
-    source, target = source_and_target
-    copied: KVCache = jax.tree.map(
-        lambda part: jax.lax.dynamic_update_index_in_dim(part, part[source], target, 0), cache
-    )
-    return copied
+def _on_host(output: Any) -> SamplerOutput:
+    return SamplerOutput._make(map(np.asarray, output))

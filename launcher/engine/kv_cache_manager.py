@@ -1,54 +1,99 @@
-"""What each slot of the cache holds, and how much of that a new prompt can use."""
+"""Which pages each sequence of one replica holds. It knows nothing of JAX."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from launcher.mesh.shapes import WorkShape
+from launcher.engine.page_pool import PagePool
+from launcher.engine.sequence import Sequence
+from launcher.mesh.shapes import PAGE, WorkShape, pages_spanned
+from launcher.util.sizes import ceil_div
 
-_WORTH_A_COPY = 32  # tokens: reading fewer again is as quick as copying a slot
 
+@dataclass
+class BlockTable:
+    """One sequence's pages in one pool."""
 
-@dataclass(eq=False)
-class Slot:
-    replica: int
-    index: int
-    tokens: list[int] = field(default_factory=list)  # those whose keys and values it holds
-    written: int = 0  # one past the furthest position written, by a wrong guess too
+    pool: PagePool
+    window: int | None
+    pages: list[int] = field(default_factory=list)  # the page of each PAGE positions
+    first_held: int = 0  # those before it lie behind the window, and have gone back to the pool
+
+    def missing(self, stop: int) -> int:
+        """How many more pages the positions up to `stop` need."""
+        return max(0, ceil_div(stop, PAGE) - len(self.pages))
 
 
 class KVCacheManager:
-    def __init__(self, shape: WorkShape, replicas: int, windows: Iterable[int | None]) -> None:
-        self._replicas = [[Slot(replica, index) for index in range(shape.slots)] for replica in range(replicas)]
-        self._free = [list(slots) for slots in self._replicas]  # idle longest first
-        self._rings = {(window, shape.cache_length(window)) for window in windows if window}
+    """Only full pages are shared, and no full page is written again, so sharing needs no copy."""
 
-    @property
-    def free(self) -> int:
-        return sum(map(len, self._free))
+    def __init__(self, shape: WorkShape, windows: tuple[int | None, ...], keeps_all_idle_pages: bool) -> None:
+        """`windows` has one for each kind of layer. Where pages take memory only once used, few idle ones are kept."""
+        self._windows = windows
+        most_idle = shape.pages if keeps_all_idle_pages else max(shape.pages_per_seq, shape.pages // 4)
+        self.pools = [PagePool(shape.pool_pages(window), most_idle) for window in windows]
+        self.tables: dict[Sequence, list[BlockTable]] = {}
 
-    def take(self, prefix: list[int]) -> Slot:
-        """The free slot whose text this mostly continues, or else the least busy replica's longest idle one."""
-        idle = max(self._free, key=len)[0]
-        own = max((slot for free in self._free for slot in free), key=lambda slot: self._shared(slot, prefix))
-        slot = own if self._shared(own, prefix) >= max(_WORTH_A_COPY, len(own.tokens) // 2) else idle
-        self._free[slot.replica].remove(slot)
-        return slot
+    def cached_pages(self, sequence: Sequence) -> int:
+        """The most leading pages that the sequence need not compute. A local layer must have only the last window."""
+        for count in range(sequence.reusable_pages, 0, -1):
+            pairs = zip(self.pools, self._windows, strict=True)
+            if all(self._has_in_view(pool, window, sequence, count) for pool, window in pairs):
+                return count
+        return 0
 
-    def release(self, slot: Slot) -> None:
-        self._free[slot.replica].append(slot)
+    def start(self, sequence: Sequence, cached_pages: int) -> bool:
+        """Gives a sequence its cached pages, unless the rest of its tokens would crowd those that are running."""
+        tables = []
+        for pool, window in zip(self.pools, self._windows, strict=True):
+            first = _first_in_view(cached_pages * PAGE, window)
+            shared = [pool.share(sequence.page_hash(index)) for index in range(first, cached_pages)]
+            tables.append(BlockTable(pool, window, [0] * first + shared, first))
+        running = len(self.tables)
+        self.tables[sequence] = tables
+        sequence.num_computed = cached_pages * PAGE
+        # Each of the others may need a page soon. Without that margin, starting would only lead to preemption.
+        if running and any(
+            self._pages_to_prefill(sequence, table) + running > table.pool.available for table in tables
+        ):
+            self.free(sequence)
+            return False
+        return True
 
-    def start(self, slot: Slot, prefix: list[int]) -> Slot:
-        """Leaves in `slot.tokens` the part of `prefix` that is cached. Returns the slot that has it."""
-        best = max(self._replicas[slot.replica], key=lambda other: self._shared(other, prefix))
-        source = best if self._shared(best, prefix) >= self._shared(slot, prefix) + _WORTH_A_COPY else slot
-        shared = self._shared(source, prefix)
-        slot.tokens, slot.written = prefix[:shared], source.written if shared else 0
-        return source
+    def reserve(self, sequence: Sequence, stop: int) -> bool:
+        """Gives a sequence pages for its positions up to `stop`: all of them, or if there are too few, none."""
+        tables = self.tables[sequence]
+        if any(table.missing(stop) > table.pool.available for table in tables):
+            return False
+        for table in tables:
+            table.pages += [table.pool.allocate() for _ in range(table.missing(stop))]
+        return True
 
-    def _shared(self, slot: Slot, prefix: list[int]) -> int:
-        differing = (
-            index for index, (ours, theirs) in enumerate(zip(slot.tokens, prefix, strict=False)) if ours != theirs
-        )
-        count = next(differing, min(len(slot.tokens), len(prefix)))
-        # A local layer's ring may since have lost the window that ends there.
-        return count if all(slot.written - length <= max(0, count - window) for window, length in self._rings) else 0
+    def advance(self, sequence: Sequence, num_computed: int) -> None:
+        """Publishes the pages that a step has filled, and gives back those that are now behind a window."""
+        filled = range(sequence.num_computed // PAGE, num_computed // PAGE)
+        sequence.num_computed = num_computed
+        for table in self.tables[sequence]:
+            for index in filled:
+                table.pages[index] = table.pool.publish(table.pages[index], sequence.page_hash(index))
+            while table.first_held < _first_in_view(num_computed, table.window):
+                table.pool.release(table.pages[table.first_held])
+                table.first_held += 1
+
+    def free(self, sequence: Sequence) -> None:
+        """Takes back a sequence's pages. The last go first, since they are the least likely to be wanted again."""
+        for table in self.tables.pop(sequence, ()):
+            for page in reversed(table.pages[table.first_held :]):
+                table.pool.release(page)
+
+    def _pages_to_prefill(self, sequence: Sequence, table: BlockTable) -> int:
+        missing = table.missing(len(sequence.tokens))
+        return missing if table.window is None else min(missing, pages_spanned(table.window + PAGE))
+
+    @staticmethod
+    def _has_in_view(pool: PagePool, window: int | None, sequence: Sequence, count: int) -> bool:
+        in_view = range(_first_in_view(count * PAGE, window), count)
+        return all(pool.has(sequence.page_hash(index)) for index in reversed(in_view))
+
+
+def _first_in_view(position: int, window: int | None) -> int:
+    """The index of the oldest page that a position sees."""
+    return 0 if window is None else max(0, position - window + 1) // PAGE

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any, TypeVar
 
+from launcher.engine.core import Engine
 from launcher.engine.executor import Executor
-from launcher.engine.outputs import Completion, Score
-from launcher.engine.scheduler import Scheduler
+from launcher.engine.outputs import Completion, Score, TokenScore
 from launcher.engine.sequence import Sequence
 from launcher.engine.speculative import Proposer
 from launcher.errors import Given, InputError
@@ -27,6 +27,7 @@ T = TypeVar("T")
 
 
 def _each(name: str, items: Iterable[Any], encode: Callable[[Any], T]) -> list[T]:
+    """Encodes each item. An error says which of the argument's items it is about."""
     encoded = []
     for index, item in enumerate(items):
         try:
@@ -36,8 +37,13 @@ def _each(name: str, items: Iterable[Any], encode: Callable[[Any], T]) -> list[T
     return encoded
 
 
+def _total(scores: list[TokenScore]) -> Score:
+    logprob = math.fsum(score.logprob for score in scores)
+    return Score(logprob, greedy=all(score.token == score.likeliest[0] for score in scores))
+
+
 class Model:
-    """Made by `launcher.load`. No two calls share a cache at one time, so they may overlap."""
+    """A loaded model, made by `launcher.load`. No two calls share a cache at one time, so they may overlap."""
 
     def __init__(
         self,
@@ -48,23 +54,28 @@ class Model:
         weight_bytes: int,
         group: ProcessGroup,
     ) -> None:
-        self.executor, self.plan, self.vocabulary, self.weight_bytes = executor, plan, vocabulary, weight_bytes
-        self.defaults, self.group = defaults, group
+        self.executor = executor
+        self.plan = plan
+        self.vocabulary = vocabulary
+        self.defaults = defaults
+        self.weight_bytes = weight_bytes
+        self.group = group
         self.proposer = Proposer(executor, plan.draft_model_bytes > 0)
-        self._idle: deque[Scheduler] = deque(maxlen=1)  # the last call's, whose cache the next may continue
-        self._chance = random.Random(group.broadcast(secrets.randbits(128)))  # every process draws alike
+        self._idle: deque[Engine] = deque(maxlen=1)  # the last call's, whose cache the next may continue
+        self._seeds = random.Random(group.broadcast(secrets.randbits(128)))  # every process draws alike
 
     def generate(self, prompts: str | Iterable[Prompt], **options: Any) -> list[Completion]:
         """One completion for each prompt and sample, in order. Options are those of `launch predict`."""
         processor = self.input_processor(self.defaults.resolve(options))
-        encoded = _each("prompts", [prompts] if isinstance(prompts, str) else prompts, processor.encode)
+        listed = [prompts] if isinstance(prompts, str) else prompts
+        encoded = _each("prompts", listed, processor.encode)
         if not encoded:
             return []
         samples = range(processor.params.samples)
         sequences = (self.new_sequence(prompt, sample, processor) for prompt in encoded for sample in samples)
         longest = processor.longest(max(map(len, encoded)))
-        heads = self.decode(sequences, Work(len(encoded) * len(samples), longest, processor.params.logprobs))
-        return [sequence.completion() for sequence in heads if sequence.finish_reason]
+        work = Work(len(encoded) * len(samples), longest, processor.params.logprobs)
+        return [sequence.completion() for sequence in self.run(sequences, work) if sequence.finish_reason]
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
         """Pieces of one completion's text, as they become final."""
@@ -75,7 +86,7 @@ class Model:
                 Given("samples", processor.params.samples), ", but a stream is one completion. Use generate."
             )
         sequence = self.new_sequence(processor.encode(prompt), 0, processor)
-        heads = self.decode([sequence], Work(1, sequence.longest, processor.params.logprobs))
+        heads = self.run([sequence], Work(1, sequence.longest, processor.params.logprobs))
         return filter(None, (head.release_text() for head in heads))
 
     def score(self, pairs: Iterable[tuple[Prompt, Prompt]], *, truncate: bool = False) -> list[Score]:
@@ -86,47 +97,53 @@ class Model:
             self.new_sequence(tokens, 0, processor, scored_from=context_length) for tokens, context_length in encoded
         )
         work = Work(len(encoded), max((len(tokens) for tokens, _ in encoded), default=1), scoring=True)
-        scored = (sequence.prompt_scores for sequence in self.decode(sequences, work) if sequence.finish_reason)
-        return [
-            Score(math.fsum(each.logprob for each in own), all(each.token == each.likeliest[0] for each in own))
-            for own in scored
-        ]
+        return [_total(sequence.prompt_scores) for sequence in self.run(sequences, work) if sequence.finish_reason]
 
     def input_processor(self, params: SamplingParams) -> InputProcessor:
         return InputProcessor(self.vocabulary, self.plan.demand.context, params, self.defaults.new_tokens)
 
     def new_sequence(
-        self, prompt: list[int], sample: int, processor: InputProcessor, scored_from: int = 1, alternatives: int = 0
+        self,
+        prompt: list[int],
+        sample: int,
+        processor: InputProcessor,
+        scored_from: int = 1,
+        alternatives: int = 0,
+        cache_scope: str = "",
     ) -> Sequence:
-        return Sequence(prompt, sample, processor, self._chance.getrandbits(128), scored_from, alternatives)
+        return Sequence(prompt, sample, processor, self._seeds.getrandbits(128), scored_from, alternatives, cache_scope)
 
-    def scheduler(self, work: Work) -> Scheduler:
+    def engine(self, work: Work) -> Engine:
+        """An engine for this work that no other call is using."""
         shape = self.plan.shape_for(work)
         with contextlib.suppress(IndexError):
-            if (idle := self._idle.pop()).shape == shape:
+            idle = self._idle.pop()
+            if idle.shape == shape:
                 return idle
             del idle  # before its successor takes memory
         with RUNTIME.in_use():
-            return Scheduler(self.executor, shape, self.proposer)
+            return Engine(self.executor, shape, self.proposer)
 
-    def decode(self, sequences: Iterable[Sequence], work: Work) -> Iterator[Sequence]:
-        """Runs the drafts that `work` describes, taking each only when a slot is free.
+    def run(self, sequences: Iterable[Sequence], work: Work) -> Iterator[Sequence]:
+        """Runs the sequences that `work` describes, taking each only when there is room for it.
 
-        After each step it yields the drafts that are finished and have no unfinished one before them, and then
+        After each step it yields the sequences that are finished and have no unfinished one before them, and then
         the oldest unfinished one. So each is seen finished exactly once, in order.
         """
-        scheduler = self.scheduler(work)
+        engine = self.engine(work)
         waiting = iter(sequences)
         started: deque[Sequence] = deque()
         while True:
-            while scheduler.room and (sequence := next(waiting, None)):
-                scheduler.admit(sequence)
+            for sequence in islice(waiting, engine.scheduler.room):
+                engine.scheduler.add(sequence)
                 started.append(sequence)
             if not started:
-                self._idle.append(scheduler)
+                self._idle.append(engine)
                 return
             with RUNTIME.in_use(), self.group.watched():
-                scheduler.step()
+                engine.step()
             while started and started[0].finish_reason:
                 yield started.popleft()
+            if started and started[0].error:
+                raise started[0].error
             yield from islice(started, 1)

@@ -1,154 +1,171 @@
-"""Runs the model once over a list of runs: lays them out as arrays, and reads the results back."""
+"""Pads a `ScheduledBatch` to a compiled size, runs it, and reads the results back. It knows nothing of requests."""
 
-from dataclasses import dataclass, field, replace
 from itertools import repeat
 from typing import Any
 
 import numpy as np
 
 from launcher.engine.executor import Executor
-from launcher.engine.kv_cache_manager import Slot
 from launcher.engine.outputs import TokenScore
 from launcher.engine.sampler import SamplerOutput, SamplerStages, SamplingMetadata
-from launcher.engine.sequence import Sequence
+from launcher.engine.scheduled_batch import PICK, BatchEntry, RowOptions, ScheduledBatch
 from launcher.mesh.axes import DATA
-from launcher.mesh.shapes import WorkShape
+from launcher.mesh.shapes import PAGE, StepShape, WorkShape, cache_windows, decode_rows
 from launcher.model.batch import Batch
 from launcher.model.weights import Weights
 
-
-@dataclass(frozen=True)
-class ScheduledChunk:
-    """Positions `start` to `stop` of a draft's tokens, which `guesses` continue."""
-
-    sequence: Sequence
-    slot: Slot
-    start: int
-    stop: int
-    draft_tokens: list[int] = field(default_factory=list)
-
-    @property
-    def logit_positions(self) -> range:
-        """The positions whose next token is to be scored or picked."""
-        return range(max(self.start, self.sequence.scored_from - 1), self.stop)
-
-    def tokens(self, start: int, stop: int) -> list[int]:
-        known = self.sequence.tokens
-        return [*known[start:stop], *self.draft_tokens[max(0, start - len(known)) : max(0, stop - len(known))]]
-
-    def with_draft_tokens(self, draft_tokens: list[int]) -> "ScheduledChunk":
-        return replace(self, stop=self.stop + len(draft_tokens), draft_tokens=draft_tokens)
-
-    @property
-    def room(self) -> int:
-        """How many more positions the draft can ever need read."""
-        return self.sequence.longest - 1 - self.stop
-
-
-def _scores(choices: SamplerOutput, place: Any) -> list[TokenScore]:
-    return list(map(TokenScore, *(repeat(()) if part is None else part[place].tolist() for part in choices)))
+_PAST_ANY_VOCABULARY = np.iinfo(np.int32).max
 
 
 class ModelRunner:
-    """Owns a cache."""
+    """Owns one key-value cache on the devices."""
 
     def __init__(self, executor: Executor, shape: WorkShape) -> None:
-        self._executor, self._shape, self._replicas = executor, shape, executor.mesh.shape[DATA]
+        self._executor = executor
+        self._shape = shape
+        self._is_dynamic = executor.kernels.is_dynamic
+        self._replicas = executor.mesh.shape[DATA]
+        self._kinds = len(cache_windows(executor.spec))
+        self._most_decode_rows = max(shape.max_seqs, executor.kernels.spare_rows)
         self._cache = executor.empty_cache(shape)
 
-    def copy_slot(self, source: Slot, target: Slot) -> None:
-        indices = np.zeros((self._replicas, 2), np.int32)
-        indices[target.replica] = source.index, target.index
-        self._cache = self._executor.copy_slot(self._shape, self._cache, indices.ravel())
-
-    def run(self, chunks: list[ScheduledChunk]) -> list[list[TokenScore]]:
-        """For each run, what follows each of its wanted positions."""
-        executor, shape = self._executor, self._shape
-        batch = self._batch(chunks, shape.prefill_rows)
-        self._cache, every_row, first_rows = executor.step(shape, self._cache, batch)
+    def execute(self, scheduled: ScheduledBatch, weights: Weights | None = None) -> list[list[TokenScore]]:
+        """For each entry, a score for each of its `next_tokens`, or for each step. `weights` are a draft model's."""
+        entries = scheduled.entries
+        if not scheduled.is_prefill and all(len(entry.tokens) == 1 for entry in entries):
+            return self._decode(entries, scheduled.steps, weights)
+        if self._is_dynamic:
+            step, rows = None, self._shape.prefill_rows
+        else:
+            step = self._prefill_shape(entries) if scheduled.is_prefill else self._decode_shape(entries, 0)
+            rows = step.rows
+        batch = self._batch(entries, rows, step)
+        x = self._executor.forward(self._shape, self._cache, batch)
         if not batch.num_logits.any():
-            return [[] for _ in chunks]
-        hidden = (
-            every_row
-            if any(chunk.start < chunk.sequence.prompt_length > chunk.sequence.scored_from for chunk in chunks)
-            else first_rows
-        )
-        rows, stages = (
-            self._wanted_rows(chunks, len(hidden)),
-            SamplerStages.needed_by(chunk.sequence for chunk in chunks if chunk.logit_positions),
-        )
-        choices = executor.sample(stages, hidden, self._settings(chunks, rows, stages, len(hidden)), batch.num_logits)
-        return [_scores(choices, own) for own in rows]
+            return [[] for _ in entries]
+        logit_rows = self._logit_rows(int(batch.num_logits.max()), rows)
+        stages = self._stages(entries)
+        metadata, places = self._sampling_metadata(entries, logit_rows, stages)
+        output = self._executor.sample(x, batch, metadata, stages)
+        return [_scores(output, place, entry) for entry, place in zip(entries, places, strict=True)]
 
-    def decode_steps(self, chunks: list[ScheduledChunk], steps: int, weights: Weights) -> list[list[TokenScore]]:
-        """For runs of one token, the next `steps` that these weights would pick."""
-        batch = self._batch(chunks, self._executor.decode_rows(self._shape))
-        rows, stages = (
-            self._wanted_rows(chunks, len(batch.tokens)),
-            SamplerStages.needed_by(chunk.sequence for chunk in chunks),
-        )
-        settings, counts = self._settings(chunks, rows, stages, len(batch.tokens)), np.full(self._replicas, steps, "i")
-        self._cache, choices = self._executor.decode_steps(
-            weights, self._shape, stages, self._cache, batch, settings, counts
-        )
-        return [_scores(choices, (own.start, slice(steps))) for own in rows]
+    def _decode(self, entries: list[BatchEntry], steps: int, weights: Weights | None) -> list[list[TokenScore]]:
+        executor = self._executor
+        rows = self._decode_rows(entries)
+        batch = self._batch(entries, rows, None)
+        stages = self._stages(entries)
+        metadata, places = self._sampling_metadata(entries, rows, stages)
+        if self._is_dynamic:
+            weights = weights or executor.weights
+            output = executor.decode_in_one_program(self._shape, self._cache, batch, metadata, steps, weights)
+        else:
+            shapes = [self._decode_shape(entries, step) for step in range(steps)]
+            output = executor.decode(self._shape, self._cache, batch, metadata, stages, shapes)
+        return [
+            _scores(output, (place.start, slice(steps)), entry) for entry, place in zip(entries, places, strict=True)
+        ]
 
-    def _wanted_rows(self, chunks: list[ScheduledChunk], count: int) -> list[slice]:
-        """Where each run's wanted positions lie among `count` rows, of which each replica has an equal part."""
-        next_row, rows = list(range(0, count, count // self._replicas)), []
-        for chunk in chunks:
-            first = next_row[chunk.slot.replica]
-            next_row[chunk.slot.replica] += len(chunk.logit_positions)
-            rows.append(slice(first, next_row[chunk.slot.replica]))
-        return rows
+    def _decode_rows(self, entries: list[BatchEntry]) -> int:
+        if self._is_dynamic:
+            return self._most_decode_rows
+        rows = [0] * self._replicas
+        for entry in entries:
+            rows[entry.replica] += len(entry.tokens)
+        return decode_rows(max(rows), self._most_decode_rows)
 
-    def _batch(self, chunks: list[ScheduledChunk], rows: int) -> Batch:
-        copies, slots = self._replicas, self._shape.slots
-        tokens, positions, owners, logit_positions = np.zeros((4, copies, rows), np.int32)
-        owners[:] = slots
-        query_start_loc = np.zeros((copies, slots + 1), np.int32)
-        run_count, num_logits = np.zeros((2, copies), np.int32)
-        for chunk in chunks:
-            replica, count = chunk.slot.replica, len(chunk.logit_positions)
-            row = query_start_loc[replica, -1]
-            end = row + chunk.stop - chunk.start
-            tokens[replica, row:end] = chunk.tokens(chunk.start, chunk.stop)
-            positions[replica, row:end] = range(chunk.start, chunk.stop)
-            owners[replica, row:end] = chunk.slot.index
-            run_count[replica] += 1
-            query_start_loc[replica, run_count[replica] :] = end
-            logit_positions[replica, num_logits[replica] :][:count] = range(end - count, end)
+    def _logit_rows(self, needed: int, rows: int) -> int:
+        if needed > self._most_decode_rows:
+            return rows
+        if self._is_dynamic:
+            return self._most_decode_rows
+        return min(rows, decode_rows(needed, self._most_decode_rows))
+
+    def _decode_shape(self, entries: list[BatchEntry], steps_later: int) -> StepShape:
+        pages = [0] * self._replicas
+        for entry in entries:
+            positions = range(entry.start + steps_later, entry.stop + steps_later)
+            pages[entry.replica] += sum(position // PAGE + 1 for position in positions)
+        return StepShape.for_decode(self._decode_rows(entries), max(pages), self._shape, self._executor.spec.width)
+
+    def _prefill_shape(self, entries: list[BatchEntry]) -> StepShape:
+        chunks: list[list[range]] = [[] for _ in range(self._replicas)]
+        for entry in entries:
+            chunks[entry.replica].append(range(entry.start, entry.stop))
+        step = StepShape.for_prefill(chunks, self._shape)
+        assert step is not None  # the scheduler has seen to that
+        return step
+
+    def _stages(self, entries: list[BatchEntry]) -> SamplerStages | None:
+        return None if self._is_dynamic else SamplerStages.needed_by(entry for entry in entries if entry.next_tokens)
+
+    def _batch(self, entries: list[BatchEntry], rows: int, step: StepShape | None) -> Batch:
+        replicas, max_seqs = self._replicas, self._shape.max_seqs
+        tokens, positions, logits_indices = np.zeros((3, replicas, rows), np.int32)
+        query_start_loc = np.zeros((replicas, max_seqs + 1), np.int32)
+        block_tables = np.zeros((replicas, max_seqs, self._kinds, self._shape.pages_per_seq), np.int32)
+        num_tokens, num_seqs, num_logits = ([0] * replicas for _ in range(3))
+        for entry in entries:
+            replica = entry.replica
+            row = num_tokens[replica]
+            end = row + len(entry.tokens)
+            tokens[replica, row:end] = entry.tokens
+            positions[replica, row:end] = range(entry.start, entry.stop)
+            for kind, pages in enumerate(entry.block_tables):
+                block_tables[replica, num_seqs[replica], kind, : len(pages)] = pages
+            count = len(entry.next_tokens)
+            logits_indices[replica, num_logits[replica] : num_logits[replica] + count] = range(end - count, end)
+            num_tokens[replica] = end
+            num_seqs[replica] += 1
             num_logits[replica] += count
-        arrays: tuple[Any, ...] = (tokens, positions, owners, query_start_loc, run_count, logit_positions, num_logits)
-        return Batch(*(array.ravel() for array in arrays))
+            query_start_loc[replica, num_seqs[replica] :] = end
+        arrays: dict[str, Any] = {
+            "tokens": tokens.ravel(),
+            "positions": positions.ravel(),
+            "query_start_loc": query_start_loc.ravel(),
+            "num_seqs": np.array(num_seqs, np.int32),
+            "logits_indices": logits_indices.ravel(),
+            "num_logits": np.array(num_logits, np.int32),
+            "block_tables": block_tables.reshape(replicas * max_seqs, *block_tables.shape[2:]),
+        }
+        return Batch(**arrays, shape=step)
 
-    def _settings(
-        self, chunks: list[ScheduledChunk], rows: list[slice], stages: SamplerStages, count: int
-    ) -> SamplingMetadata:
-        spec, placed = self._executor.spec, list(zip(chunks, rows, strict=True))
+    def _sampling_metadata(
+        self, entries: list[BatchEntry], rows: int, stages: SamplerStages | None
+    ) -> tuple[SamplingMetadata, list[slice]]:
+        """The metadata for `rows` rows of logits on each replica, and where each entry's rows lie."""
+        count = rows * self._replicas
+        arrays: dict[str, Any] = {
+            "known": np.full(count, PICK, np.int32),
+            "positions": np.zeros(count, np.int32),
+            "key": np.zeros((count, 2), np.uint32),
+            "options": np.zeros((count, len(RowOptions._fields)), np.float32),
+            "history": None,
+        }
+        if stages is None or stages.penalty:
+            arrays["history"] = np.full((count, self._executor.spec.context), _PAST_ANY_VOCABULARY, np.int32)
+        next_rows = list(range(0, count, rows))
+        places = []
+        for entry in entries:
+            first = next_rows[entry.replica]
+            place = slice(first, first + len(entry.next_tokens))
+            next_rows[entry.replica] = place.stop
+            places.append(place)
+            positions = range(entry.stop - len(entry.next_tokens), entry.stop)
+            arrays["known"][place] = entry.next_tokens
+            arrays["positions"][place] = positions
+            arrays["key"][place] = entry.key
+            arrays["options"][place] = entry.options
+            for row, position in enumerate(positions, first):
+                if entry.history and entry.next_tokens[row - first] == PICK:
+                    arrays["history"][row, : position + 1] = entry.history[: position + 1]
+        return SamplingMetadata(**arrays), places
 
-        def setting(name: str) -> np.ndarray:
-            values = np.ones(count, np.float32)
-            for chunk, own in placed:
-                values[own] = min(getattr(chunk.sequence.params, name), 1e30)
-            return values
 
-        made: dict[str, Any] = {"known": np.full(count, -1, np.int32)}
-        for chunk, own in placed:
-            known = chunk.sequence.tokens[chunk.logit_positions.start + 1 : chunk.stop + 1]
-            made["known"][own][: len(known)] = known
-        if stages.penalty:
-            made["penalty"] = setting("repetition_penalty")
-            made["history"] = np.full((count, spec.context), np.iinfo(np.int32).max, np.int32)
-            for chunk, own in placed:
-                for history, position in zip(made["history"][own], chunk.logit_positions, strict=True):
-                    history[: position + 1] = chunk.tokens(0, position + 1)
-        if stages.draw:
-            made["temperature"], made["key"] = setting("temperature"), np.zeros((count, 2), np.uint32)
-            for chunk, own in placed:  # by position, so that a guess meets the same noise as the token itself
-                made["key"][own] = chunk.sequence.key
-                made["key"][own, 0] += np.array(chunk.logit_positions, np.uint32)
-        if stages.filters:
-            made["top_k"], made["top_p"] = setting("top_k"), setting("top_p")
-        made |= {name: setting(name) for name in ("top_p_first", "entmax") if getattr(stages, name)}
-        return SamplingMetadata(**made)
+def _scores(output: SamplerOutput, place: Any, entry: BatchEntry) -> list[TokenScore]:
+    tokens, logprobs = output.token[place].tolist(), output.logprob[place].tolist()
+    listed = entry.options.logprobs
+    if not listed:
+        return list(map(TokenScore, tokens, logprobs, repeat(()), repeat(())))
+    likeliest = output.likeliest[place][:, :listed].tolist()
+    their_logprobs = output.their_logprobs[place][:, :listed].tolist()
+    return list(map(TokenScore, tokens, logprobs, likeliest, their_logprobs))

@@ -1,100 +1,189 @@
-"""The decode loop's one step: schedule, guess, run, record. Drafts join and leave between steps."""
+"""Decides which sequences run next, and how many tokens of each. It knows nothing of JAX.
 
-from dataclasses import dataclass
+Sequences have a rank, in which short prompts pass long ones, but not for ever. They start in that order. When pages run
+out, a sequence takes those of the last in rank, which is computed again later. So the first can always go on.
+"""
 
-from launcher.engine.executor import MOST_STEPS, Executor
-from launcher.engine.kv_cache_manager import KVCacheManager, Slot
-from launcher.engine.model_runner import ModelRunner, ScheduledChunk
+from collections import Counter
+from dataclasses import dataclass, replace
+from itertools import count
+
+from launcher.engine.chunk import ScheduledChunk
+from launcher.engine.kv_cache_manager import KVCacheManager
 from launcher.engine.outputs import TokenScore
+from launcher.engine.scheduled_batch import ScheduledBatch
 from launcher.engine.sequence import Sequence
-from launcher.engine.speculative import Proposer
-from launcher.mesh.axes import DATA
-from launcher.mesh.shapes import WorkShape
-
-_SECONDS_A_ROLL = 0.06  # text reaches the user, and new drafts get in, only between them
+from launcher.mesh.shapes import LOOKAHEAD, PAGE, StepShape, WorkShape
 
 
 @dataclass
-class _Seat:
-    slot: Slot
-    due: int  # in tokens read. Short prompts pass long ones, but not for ever.
-    has_started: bool = False
+class _Place:
+    rank: tuple[int, int]  # the step by which it is due, in tokens, and then its arrival
+    replica: int
+    has_run: bool = False
 
 
 class Scheduler:
-    def __init__(self, executor: Executor, shape: WorkShape, proposer: Proposer) -> None:
-        self.shape, self._executor, self._proposer = shape, executor, proposer
-        self._runner = ModelRunner(executor, shape)
-        self._slots = KVCacheManager(shape, executor.mesh.shape[DATA], executor.spec.windows)
-        self._seats: dict[Sequence, _Seat] = {}
-        self._steps, self._most_steps = 0, MOST_STEPS
+    def __init__(self, shape: WorkShape, windows: tuple[int | None, ...], replicas: int, is_dynamic: bool) -> None:
+        """Only dynamic kernels can run prefill and decode in one step. For others, the two take turns."""
+        self._shape = shape
+        self._is_dynamic = is_dynamic
+        self.managers = [KVCacheManager(shape, windows, not is_dynamic) for _ in range(replicas)]
+        self._places: dict[Sequence, _Place] = {}
+        self._arrivals = count()
+        self._steps = 0
+        self._was_prefill = False
+        self.preemptions = 0
 
     @property
     def room(self) -> int:
-        return self._slots.free
+        """How many more sequences can be added."""
+        return self._shape.max_seqs * len(self.managers) - len(self._places)
 
-    def admit(self, sequence: Sequence) -> None:
-        assert sequence.longest <= self.shape.capacity
-        due = self._steps * self.shape.prefill_rows + sequence.prompt_length
-        self._seats[sequence] = _Seat(self._slots.take(sequence.unscored_prefix), due)
+    def add(self, sequence: Sequence) -> None:
+        """Queues a sequence on the least busy replica, and among those on the one that has most of its prompt."""
+        assert self.room and sequence.longest <= self._shape.capacity
+        loads = Counter(place.replica for place in self._places.values())
+        replica = min(
+            range(len(self.managers)), key=lambda each: (loads[each], -self.managers[each].cached_pages(sequence))
+        )
+        due = self._steps * self._shape.prefill_rows + sequence.prompt_length
+        self._places[sequence] = _Place((due, next(self._arrivals)), replica)
 
     def remove(self, sequence: Sequence) -> None:
-        self._slots.release(self._seats.pop(sequence).slot)
+        self._manager(sequence).free(sequence)
+        del self._places[sequence]
 
-    def step(self) -> None:
-        """Gives each decoding draft a token or more, and reads as much of the waiting prompts as a step holds."""
+    def schedule(self) -> list[ScheduledChunk]:
+        """The next step's chunks. Decoding goes ahead of prefill, so that a long prompt never stalls it."""
         self._steps += 1
-        chunks = self._schedule()
-        if any(not chunk.sequence.new_tokens for chunk in chunks):
-            self._run_step(chunks)
-        elif chunks:
-            with self._proposer.proposing(chunks, self._runner) as proposed:
-                (self._run_step if any(chunk.draft_tokens for chunk in proposed) else self._decode_steps)(proposed)
-        for sequence in [sequence for sequence in self._seats if sequence.finish_reason]:
+        ranked = sorted(self._places, key=lambda sequence: self._places[sequence].rank)
+        has_prefill = not all(map(self._is_decoding, ranked))
+        chunks: list[ScheduledChunk] = []
+        if self._is_dynamic or self._was_prefill:
+            self._add_decode(chunks, ranked)
+        if self._is_dynamic or not chunks:
+            self._add_prefill(chunks, ranked)
+        if not chunks:
+            self._add_decode(chunks, [sequence for sequence in ranked if not sequence.is_ended])
+        prefill_waits_its_turn = has_prefill and self._was_prefill and not self._is_dynamic
+        self._was_prefill = any(chunk.is_prefill for chunk in chunks)
+        if self._was_prefill or prefill_waits_its_turn:
+            return chunks
+        return [self._with_room(chunk) for chunk in chunks]
+
+    def batch_of(self, chunks: list[ScheduledChunk], steps: int = 1) -> ScheduledBatch:
+        entries = []
+        for chunk in chunks:
+            tables = self.managers[chunk.replica].tables[chunk.sequence]
+            entries.append(chunk.as_entry([table.pages for table in tables]))
+        return ScheduledBatch(entries, any(chunk.is_prefill for chunk in chunks), steps)
+
+    def update(self, chunk: ScheduledChunk, scores: list[TokenScore]) -> None:
+        """Records what a step gave for a chunk, up to the first draft token that was wrong."""
+        sequence = chunk.sequence
+        own_stop = chunk.stop - len(chunk.draft_tokens)
+        num_computed = own_stop
+        draft_tokens = iter(chunk.draft_tokens)
+        for score in scores:
+            sequence.record(score)
+            if sequence.is_ended:
+                break
+            if sequence.next_scored > own_stop:  # the token follows the chunk's own, so a draft token may stand for it
+                if score.token != next(draft_tokens, None):
+                    break
+                num_computed += 1
+        if sequence.error is None:
+            self._manager(sequence).advance(sequence, num_computed)
+        if sequence.is_ended:
             self.remove(sequence)
 
-    def _run_step(self, chunks: list[ScheduledChunk]) -> None:
-        for chunk, scores in zip(chunks, self._runner.run(chunks), strict=True):
-            self._record(chunk, scores)
+    def _add_decode(self, chunks: list[ScheduledChunk], ranked: list[Sequence]) -> None:
+        for sequence in ranked:
+            start = sequence.num_computed
+            if self._is_decoding(sequence) and self._reserve(sequence, start + 1, chunks):
+                chunks.append(ScheduledChunk(sequence, self._places[sequence].replica, start, start + 1, False))
 
-    def _decode_steps(self, chunks: list[ScheduledChunk]) -> None:
-        """Steps past an end-of-text token are wasted, so their number grows only as the text does."""
-        longest, started = max(chunk.sequence.new_tokens for chunk in chunks), self._executor.clock()
-        steps = min(self._most_steps, 1 + longest // 4, 1 + min(chunk.room for chunk in chunks))
-        for chunk, scores in zip(chunks, self._runner.decode_steps(chunks, steps, self._executor.weights), strict=True):
-            self._record(chunk.with_draft_tokens([score.token for score in scores[:-1]]), scores)
-        if not self._executor.several_hosts:  # whose timings would differ
-            self._most_steps = min(MOST_STEPS, 1 + int(steps * _SECONDS_A_ROLL / (self._executor.clock() - started)))
-
-    def _schedule(self) -> list[ScheduledChunk]:
-        """Decoding drafts go ahead of prompts, so a long prompt never stalls them."""
-        chunks, rows_left = [], [self.shape.prefill_rows] * self._executor.mesh.shape[DATA]
-        for sequence, seat in sorted(self._seats.items(), key=lambda pair: (not pair[0].new_tokens, pair[1].due)):
-            slot = seat.slot
-            if not rows_left[slot.replica]:
+    def _add_prefill(self, chunks: list[ScheduledChunk], ranked: list[Sequence]) -> None:
+        rows_left = [self._shape.prefill_rows] * len(self.managers)
+        for chunk in chunks:
+            rows_left[chunk.replica] -= 1
+        short_of_pages: set[int] = set()  # replicas where nothing may start, lest it pass a sequence that waits
+        for sequence in ranked:
+            replica = self._places[sequence].replica
+            if self._is_decoding(sequence) or not rows_left[replica]:
                 continue
-            if not seat.has_started:  # only now, since a prompt ahead of it may have filled in what they share
-                if (source := self._slots.start(slot, sequence.unscored_prefix)) is not slot:
-                    self._runner.copy_slot(source, slot)
-                seat.has_started, sequence.cached, sequence.reused = True, len(slot.tokens), len(slot.tokens)
-            # The last token that a draft can have is followed by nothing, so it is never read.
-            if count := min(min(len(sequence.tokens), sequence.longest - 1) - sequence.cached, rows_left[slot.replica]):
-                chunks.append(ScheduledChunk(sequence, slot, sequence.cached, sequence.cached + count))
-                rows_left[slot.replica] -= count
-            else:  # no new token was asked for
+            if sequence not in self.managers[replica].tables:
+                if replica in short_of_pages:
+                    continue
+                cached_pages = self.managers[replica].cached_pages(sequence)
+                if self._another_is_filling(sequence, cached_pages):
+                    continue
+                if not self._start(sequence, cached_pages):
+                    short_of_pages.add(replica)
+                    continue
+            start = sequence.num_computed
+            # The last token that a sequence can have is followed by nothing, so it is never computed.
+            stop = min(len(sequence.tokens), sequence.longest - 1, start + rows_left[replica])
+            chunk = ScheduledChunk(sequence, replica, start, stop, True)
+            if stop == start:  # no new token was asked for
                 sequence.finish("length")
-        return chunks
+                self.remove(sequence)
+            elif not self._has_compiled_size([*chunks, chunk]):
+                continue
+            elif self._reserve(sequence, stop, chunks):
+                chunks.append(chunk)
+                rows_left[replica] -= stop - start
+            else:
+                short_of_pages.add(replica)
 
-    @staticmethod
-    def _record(chunk: ScheduledChunk, scores: list[TokenScore]) -> None:
-        sequence, read = chunk.sequence, chunk.stop - len(chunk.draft_tokens)
-        draft_tokens = iter(chunk.draft_tokens)
-        for position, score in zip(chunk.logit_positions, scores, strict=True):
-            sequence.record(position + 1, score)
-            if position + 1 >= sequence.prompt_length:
-                if sequence.finish_reason or score.token != next(draft_tokens, None):
-                    break
-                read += 1
-        sequence.cached = read
-        chunk.slot.tokens += sequence.tokens[chunk.start : read]
-        chunk.slot.written = max(chunk.slot.written, chunk.stop)
+    def _start(self, sequence: Sequence, cached_pages: int) -> bool:
+        place = self._places[sequence]
+        if not self._manager(sequence).start(sequence, cached_pages):
+            return False
+        if not place.has_run:  # after a preemption it finds its own pages, which saved the client nothing
+            sequence.num_reused = sequence.num_computed
+        place.has_run = True
+        return True
+
+    def _another_is_filling(self, sequence: Sequence, page: int) -> bool:
+        """Whether the page that a sequence would compute next is on its way, as for a prompt's later samples."""
+        if page >= sequence.reusable_pages:
+            return False
+        end = (page + 1) * PAGE
+        others = (other for other in self._manager(sequence).tables if other.num_computed < end < len(other.tokens))
+        return any(other.page_hash(page) == sequence.page_hash(page) for other in others)
+
+    def _reserve(self, sequence: Sequence, stop: int, chunks: list[ScheduledChunk]) -> bool:
+        """Finds pages for a sequence, if need be by preempting later ones that are not in this step."""
+        manager = self._manager(sequence)
+        while not manager.reserve(sequence, stop):
+            scheduled = {chunk.sequence for chunk in chunks}
+            last = max(manager.tables.keys() - scheduled, key=lambda other: self._places[other].rank)
+            if last is sequence:
+                return False
+            manager.free(last)
+            self.preemptions += 1
+        return True
+
+    def _with_room(self, chunk: ScheduledChunk) -> ScheduledChunk:
+        """A decode chunk with pages for a few more positions, if there are any to spare."""
+        room = min(LOOKAHEAD - 1, chunk.sequence.longest - 1 - chunk.stop)
+        if not self.managers[chunk.replica].reserve(chunk.sequence, chunk.stop + room):
+            room = -chunk.stop % PAGE  # what is left of its last page
+        return replace(chunk, room=room)
+
+    def _has_compiled_size(self, chunks: list[ScheduledChunk]) -> bool:
+        if self._is_dynamic:
+            return True
+        replicas: list[list[range]] = [[] for _ in self.managers]
+        for chunk in chunks:
+            replicas[chunk.replica].append(range(chunk.start, chunk.stop))
+        return StepShape.for_prefill(replicas, self._shape) is not None
+
+    def _is_decoding(self, sequence: Sequence) -> bool:
+        is_running = sequence in self._manager(sequence).tables
+        return is_running and sequence.new_tokens > 0 and sequence.num_computed == len(sequence.tokens) - 1
+
+    def _manager(self, sequence: Sequence) -> KVCacheManager:
+        return self.managers[self._places[sequence].replica]

@@ -1,110 +1,150 @@
-"""One completion: its state while it is made, and the result."""
+"""The state of one completion while it is made."""
 
 import hashlib
 import math
-
-import numpy as np
+import struct
 
 from launcher.engine.outputs import Completion, CompletionDelta, FinishReason, TokenScore
+from launcher.engine.scheduled_batch import RowOptions
 from launcher.errors import LaunchError
+from launcher.mesh.shapes import PAGE
+from launcher.sampling_params import SamplingParams
 from launcher.tokenizer.detokenizer import Detokenizer
 from launcher.tokenizer.input_processor import InputProcessor
 
+_LARGEST_OPTION = 1e30  # float32 must hold it
+
 
 class Sequence:
-    """A completion in the making."""
+    """A prompt, the tokens generated after it so far, and their scores and text."""
 
     def __init__(
         self,
         prompt: list[int],
         sample: int,
         processor: InputProcessor,
-        chance: int,
-        scored_from: int,
-        alternatives: int,
+        fresh_seed: int,
+        scored_from: int = 1,
+        alternatives: int = 0,
+        cache_scope: str = "",
     ) -> None:
-        """`chance` is a fresh random number, which stands in for a seed that was not given."""
+        """`fresh_seed` stands in for a seed that was not given. Only sequences of one `cache_scope` share pages."""
         params, vocabulary = processor.params, processor.vocabulary
         self.params = params
         self.tokens = list(prompt)  # the prompt, then what has been generated
         self.prompt_length = len(prompt)
         self.longest = processor.longest(len(prompt))
-        self.cached = 0  # how many of the tokens the model has read
-        self.reused = 0  # how many of those were in the cache already
-        self.scored_from = scored_from if params.logprobs else len(prompt)  # the first token that gets a score
-        self.alternatives = alternatives  # how many of the likeliest tokens each score lists
+        self.num_computed = 0  # how many of the tokens have their keys and values in the cache
+        self.num_reused = 0  # how many of the prompt's were there already
+        self.next_scored = scored_from if params.logprobs else len(prompt)  # the first token that still needs logits
+        self.options = _row_options(params, alternatives)
         self.prompt_scores: list[TokenScore] = []
         self.scores: list[TokenScore] = []
         self.finish_reason: FinishReason | None = None
-        self._stream = Detokenizer(vocabulary.tokenizer, params.stop) if vocabulary.tokenizer else None
+        self.error: LaunchError | None = None  # if it has failed, which ends it without a finish reason
+        self._detokenizer = Detokenizer(vocabulary.tokenizer, params.stop) if vocabulary.tokenizer else None
+        self._end_tokens = () if params.ignore_eos else vocabulary.end_tokens
         self._end_score: list[TokenScore] = []
         self._released_tokens = 0
-        self._end_tokens = () if params.ignore_eos else vocabulary.end_tokens
+        self._page_hashes = [hashlib.sha256(ascii(cache_scope).encode()).digest()]  # the scope's, then each page's
         # A seeded draw depends on the prompt and not on its place, so no batch, order or resume changes it.
-        seed = chance if params.seed is None else params.seed
-        self.key = np.frombuffer(hashlib.sha256(f"{seed} {sample} {prompt}".encode()).digest(), "<u4", 2)
-
-    @property
-    def unscored_prefix(self) -> list[int]:
-        """The tokens whose outputs nobody needs, so that a cache can stand in for reading them."""
-        return self.tokens[: self.scored_from - 1]
-
-    def record(self, position: int, score: TokenScore) -> None:
-        if not math.isfinite(score.logprob):
-            raise LaunchError(
-                "the model's logits are not finite, so the run has stopped. The checkpoint probably holds NaN or "
-                "infinity, as a training run that diverged leaves: try an earlier step."
-            )
-        if len(score.likeliest) > (kept := max(1, self.alternatives)):
-            score = TokenScore(score.token, score.logprob, score.likeliest[:kept], score.their_logprobs[:kept])
-        if position < self.prompt_length:
-            self.prompt_scores.append(score)
-        elif score.token in self._end_tokens:
-            self._end_score.append(score)
-            self.finish("stop")
-        else:
-            self.tokens.append(score.token)
-            self.scores.append(score)
-            if self._stream:
-                self._stream.add(score.token)
-            if self._met_stop_string or len(self.tokens) == self.longest:
-                self.finish("length")
-
-    def finish(self, reason: FinishReason) -> None:
-        if self._stream:
-            self._stream.close()
-        self.finish_reason = "stop" if self._met_stop_string else reason
-
-    def release_text(self) -> str:
-        """The text that has become final since the last call."""
-        return self._stream.release() if self._stream else ""
-
-    def release_delta(self) -> CompletionDelta | None:
-        """As `release_text`, with its tokens. None if nothing is new."""
-        text, start = self.release_text(), self._released_tokens
-        self._released_tokens = self._stream.released_tokens if self._stream else len(self.scores)
-        scores = self.scores[start : self._released_tokens] + ([] if self._met_stop_string else self._end_score)
-        offsets = self._stream.offsets[start:][: len(scores)] if self._stream else [0] * len(scores)
-        return (
-            CompletionDelta(text, scores, offsets, self.finish_reason) if text or scores or self.finish_reason else None
-        )
-
-    def completion(self) -> Completion:
-        assert self.finish_reason is not None
-        kept, scored = slice(self._stream.kept_tokens if self._stream else None), self.params.logprobs
-        return Completion(
-            prompt_tokens=self.tokens[: self.prompt_length],
-            tokens=self.tokens[self.prompt_length :][kept],
-            text=self._stream.text if self._stream else None,
-            finish_reason=self.finish_reason,
-            logprobs=[score.logprob for score in self.scores[kept]] if scored else None,
-            prompt_logprobs=[score.logprob for score in self.prompt_scores] if scored else None,
-        )
+        seed = fresh_seed if params.seed is None else params.seed
+        digest = hashlib.sha256(f"{seed} {sample} {prompt}".encode()).digest()
+        self.key = list(struct.unpack_from("<2I", digest))
 
     @property
     def new_tokens(self) -> int:
         return len(self.tokens) - self.prompt_length
 
     @property
+    def is_ended(self) -> bool:
+        return self.finish_reason is not None or self.error is not None
+
+    @property
+    def reusable_pages(self) -> int:
+        """How many leading pages hold only tokens whose logits nobody needs, so that a cache can stand in for them."""
+        return (self.next_scored - 1) // PAGE
+
+    def page_hash(self, index: int) -> bytes:
+        """A name for a full page, which stands for the scope and for every token up to the page's end."""
+        while len(self._page_hashes) <= index + 1:
+            start = (len(self._page_hashes) - 1) * PAGE
+            content = struct.pack(f"{PAGE}I", *self.tokens[start : start + PAGE])
+            self._page_hashes.append(hashlib.sha256(self._page_hashes[-1] + content).digest())
+        return self._page_hashes[index + 1]
+
+    def record(self, score: TokenScore) -> None:
+        """Takes the score of the token at `next_scored`. Past the prompt, that token is a new one."""
+        if not math.isfinite(score.logprob):
+            self.error = LaunchError(
+                "the model's logits are not finite, so the run has stopped. The checkpoint probably holds NaN or "
+                "infinity, as a training run that diverged leaves: try an earlier step."
+            )
+            return
+        self.next_scored += 1
+        if self.next_scored <= self.prompt_length:
+            self.prompt_scores.append(score)
+        elif score.token in self._end_tokens:
+            self._end_score.append(score)
+            self.finish("stop")
+        else:
+            self._append(score)
+
+    def finish(self, reason: FinishReason) -> None:
+        if self._detokenizer:
+            self._detokenizer.close()
+        self.finish_reason = "stop" if self._met_stop_string else reason
+
+    def release_text(self) -> str:
+        """The text that has become final since the last call."""
+        return self._detokenizer.release() if self._detokenizer else ""
+
+    def release_delta(self) -> CompletionDelta | None:
+        """The text and the tokens that have become final since the last call, or None if nothing is new."""
+        text = self.release_text()
+        start = self._released_tokens
+        self._released_tokens = self._detokenizer.released_tokens if self._detokenizer else len(self.scores)
+        scores = self.scores[start : self._released_tokens]
+        if not self._met_stop_string:
+            scores += self._end_score
+        if not (text or scores or self.finish_reason):
+            return None
+        offsets = self._detokenizer.offsets[start : start + len(scores)] if self._detokenizer else [0] * len(scores)
+        return CompletionDelta(text, scores, offsets, self.finish_reason)
+
+    def completion(self) -> Completion:
+        assert self.finish_reason is not None
+        kept = self.scores[: self._detokenizer.kept_tokens if self._detokenizer else None]
+        is_scored = self.params.logprobs
+        return Completion(
+            prompt_tokens=self.tokens[: self.prompt_length],
+            tokens=[score.token for score in kept],
+            text=self._detokenizer.text if self._detokenizer else None,
+            finish_reason=self.finish_reason,
+            logprobs=[score.logprob for score in kept] if is_scored else None,
+            prompt_logprobs=[score.logprob for score in self.prompt_scores] if is_scored else None,
+        )
+
+    def _append(self, score: TokenScore) -> None:
+        self.tokens.append(score.token)
+        self.scores.append(score)
+        if self._detokenizer:
+            self._detokenizer.add(score.token)
+        if self._met_stop_string or len(self.tokens) == self.longest:
+            self.finish("length")
+
+    @property
     def _met_stop_string(self) -> bool:
-        return self._stream is not None and self._stream.kept_tokens is not None
+        return self._detokenizer is not None and self._detokenizer.kept_tokens is not None
+
+
+def _row_options(params: SamplingParams, alternatives: int) -> RowOptions:
+    return RowOptions(
+        temperature=float(min(params.temperature, _LARGEST_OPTION)),
+        top_k=int(params.top_k),
+        top_p=float(params.top_p),
+        penalty=float(params.repetition_penalty),
+        top_p_first=int(params.top_p_first),
+        entmax=int(params.entmax),
+        logprobs=max(1, alternatives) if params.logprobs else 0,
+    )

@@ -88,7 +88,7 @@ def load_model(
     spec, precision, started = plan.demand.footprint.spec, plan.demand.footprint.precision, time.perf_counter()
     mesh = Mesh(np.array(devices).reshape(plan.mesh.data, -1), (DATA, MODEL))
     with RUNTIME.in_use(), progress("loading") as report:
-        kernels = choose_kernels(mesh.local_devices[0], precision, spec.width)
+        kernels = choose_kernels(mesh.local_devices[0], precision)
         RUNTIME.close_before_exit()
         loader = WeightLoader(spec, tensors, precision, Placement(mesh), kernels, group)
         executor = Executor(Transformer(spec, kernels), loader.load(report), mesh, vocabulary.real_size)

@@ -33,7 +33,7 @@ def derive_mtj_mesh(
     free = min(device.free_bytes for device in devices)
     weights = sum(math.prod(tensor.shape) for tensor in footprint.spec.tensors().values())
     runtime = RUNTIME_BYTES[platform]
-    shape = WorkShape(batch, footprint.spec.context)
+    shape = WorkShape.holding(batch, footprint.spec.context)
 
     def option(shards: int) -> MtjMesh:
         sampling = footprint.memory(shape, shards, platform, scoring=True, runtime=runtime).total

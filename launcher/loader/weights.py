@@ -34,6 +34,8 @@ class WeightLoader:
         self._tensors = tensors
         self._placement = placement
         self._group = group
+        # Matrices with one input make one product, except in the CPU kernels, which fuse the activation.
+        self._fuses_up_proj = spec.shared_norm and not kernels.is_dynamic
         self._matrices = MatrixLoader(spec, tensors, precision, placement, kernels, group)
 
     @property
@@ -68,20 +70,24 @@ class WeightLoader:
         name = f"layers.{index}"
         macaron = self._mlp(f"{name}.macaron") if self._spec.macaron else None
         attention = self._attention(name) if self._spec.windows[index] != 0 else None
-        return Layer(macaron, attention, self._mlp(f"{name}.mlp"))
+        is_fused = self._fuses_up_proj and attention is not None
+        return Layer(macaron, attention, self._mlp(f"{name}.mlp", is_fused))
 
     def _attention(self, layer: str) -> Attention:
+        parts = ["query", "key", "value"]
+        if self._fuses_up_proj:
+            parts.append("mlp_in")
         return Attention(
             norm=self._norm(f"{layer}.attention_norm"),
-            qkv_proj=self._matrices.linear(f"{layer}.query", f"{layer}.key", f"{layer}.value"),
+            qkv_proj=self._matrices.linear(*(f"{layer}.{part}" for part in parts)),
             out_proj=self._matrices.linear(f"{layer}.attention_out"),
             scale=self._scale(f"{layer}.attention_scale", 1),
         )
 
-    def _mlp(self, name: str) -> Mlp:
+    def _mlp(self, name: str, is_fused: bool = False) -> Mlp:
         return Mlp(
             norm=self._norm(f"{name}_norm"),
-            up_proj=self._matrices.linear(f"{name}_in"),
+            up_proj=None if is_fused else self._matrices.linear(f"{name}_in"),
             down_proj=self._matrices.linear(f"{name}_out"),
             scale=self._scale(f"{name}_scale", 0.5 if self._spec.macaron else 1),
         )

@@ -52,7 +52,7 @@ def _remedies(demand: Demand, devices: Sequence[Device]) -> Iterator[_Remedy]:
     if demand.whole_batch and demand.work.sequences > 1:
         most = rank_meshes(replace(demand, whole_batch=False), devices)[0]
         if not most.shortfall:
-            yield [Option("batch", most.shape.slots * most.plan.mesh.data)]
+            yield [Option("batch", most.shape.sequences_at_once(demand.work.longest) * most.plan.mesh.data)]
     if context := _shorter_context(demand, devices):
         yield [Option("context", context)]
     yield from _narrower_precisions(demand, devices)

@@ -8,13 +8,14 @@ from functools import cached_property
 
 from launcher.devices.device import Device, Platform
 from launcher.mesh.axes import heads_per_shard, shard_size
-from launcher.mesh.shapes import CACHE_BLOCK, WorkShape
+from launcher.mesh.shapes import PAGE, StepShape, WorkShape
 from launcher.spec import Axis, ModelSpec
 from launcher.storage import INT8, asked_storage
 from launcher.util.sizes import round_up
 
 FLOAT32 = 4
 _FUSED = ("query", "key", "value")
+_CPU_VALUE_BLOCK = 64  # the CPU kernels pad a value's features to a multiple of this
 # Python, JAX, the tokenizer and compiled code on the host, as measured; a guess for an accelerator's own context.
 RUNTIME_BYTES: dict[Platform, int] = {"cpu": 300_000_000, "gpu": 500_000_000, "tpu": 250_000_000}
 # CUDA's context grows with the card. PyTorch's users report about 300 MB, and 450 MB on a 48 GB card.
@@ -80,15 +81,15 @@ class Footprint:
     def _cache(self, shape: WorkShape, shards: int, platform: Platform) -> int:
         heads = heads_per_shard(self.spec, shards)
         head_dim = self.spec.head_dim
-        positions = sum(count * shape.cache_length(window) for window, count in self.windows.items())
-        value_dim = round_up(head_dim, CACHE_BLOCK) if platform == "cpu" else head_dim
-        return self.cache_item_bytes(platform) * shape.slots * heads * positions * (head_dim + value_dim)
+        positions = PAGE * sum(count * shape.pool_pages(window) for window, count in self.windows.items())
+        value_dim = round_up(head_dim, _CPU_VALUE_BLOCK) if platform == "cpu" else head_dim
+        return self.cache_item_bytes(platform) * heads * positions * (head_dim + value_dim)
 
     def memory(self, shape: WorkShape, shards: int, platform: Platform, scoring: bool, runtime: int) -> Memory:
         spec = self.spec
         features = shard_size(spec, "heads", shards)
         row = 4 * spec.width + 4 * features + shard_size(spec, "mlp", shards)
-        logit_rows = 2 * shape.slots + (shape.prefill_rows if scoring else 0)
+        logit_rows = 2 * shape.max_seqs + (shape.prefill_rows if scoring else 0)
         activations = FLOAT32 * (shape.prefill_rows * row + logit_rows * spec.vocab_size)
         if platform != "cpu":
             activations += self._scratch(shape, shards, scoring)
@@ -100,10 +101,12 @@ class Footprint:
         )
 
     def _scratch(self, shape: WorkShape, shards: int, scoring: bool) -> int:
-        """The most that plain JAX holds beyond the CPU kernels: a layer's scores, or one product's parts."""
+        """The most that the XLA kernels hold beyond the CPU kernels: a layer's scores, or one product's parts."""
         spec = self.spec
-        scores = 2 * FLOAT32 * shape.prefill_rows * heads_per_shard(spec, shards) * shape.capacity
-        logit_rows = shape.prefill_rows if scoring else shape.slots
+        step = StepShape(shape.prefill_rows, shape.pages_per_seq, is_prefill=True)
+        tile_bytes = 2 * FLOAT32 * step.tile_rows + self.cache_item_bytes("gpu") * spec.head_dim
+        scores = step.tiles * heads_per_shard(spec, shards) * shape.capacity * tile_bytes
+        logit_rows = shape.prefill_rows if scoring else shape.max_seqs
         vocab = shard_size(spec, "vocab", shards)
         if self.is_integer:  # a matrix is widened to 16 bits; for few rows, its groups' sums take less
             head_columns = vocab * min(2 * logit_rows, INT8.group) // INT8.group

@@ -10,12 +10,12 @@ from launcher.devices.device import Device, Platform
 from launcher.errors import DeviceError, Option
 from launcher.mesh.axes import MeshShape
 from launcher.mesh.memory import Footprint, Memory, runtime_bytes
-from launcher.mesh.shapes import Work, WorkShape
+from launcher.mesh.shapes import ACCELERATOR_PREFILL_ROWS, PREFILL_ROWS, Work, WorkShape
 from launcher.mesh.timing import StepTime, step_time
 from launcher.util.sizes import ceil_div, format_bytes
 
 # Sequences at once on each replica. Past these, a step is bound by arithmetic.
-_DEFAULT_SLOTS = {"cpu": 16, "gpu": 64, "tpu": 64}
+_DEFAULT_MAX_SEQS = {"cpu": 16, "gpu": 64, "tpu": 64}
 _USABLE_MEMORY = 0.95  # the rest is for what the estimate misses
 _WORTH_MORE_DEVICES = 1.05  # the estimate cannot tell smaller gains
 # Bytes of weights. Fewer stay in the processor's caches, or take less than a dispatch.
@@ -77,19 +77,35 @@ class Plan:
         return wanted if 2 * wanted <= left else 0
 
     def fitted_shape(self, work: Work) -> WorkShape:
-        """The step of the ladder for this work, with fewer slots if memory is short. Even one may not fit."""
+        """The step of the ladder for this work, made smaller if memory is short. Even the least may not fit."""
         return self._shape_within(work, self.budget - self.draft_model_bytes)
 
     def _shape_within(self, work: Work, budget: int) -> WorkShape:
         demand = self.demand
-        most_slots = ceil_div(demand.batch, self.mesh.data) if demand.batch else _DEFAULT_SLOTS[self.platform]
+        most_seqs = ceil_div(demand.batch, self.mesh.data) if demand.batch else _DEFAULT_MAX_SEQS[self.platform]
         per_replica = ceil_div(work.sequences, self.mesh.data)
-        shape = WorkShape.for_work(per_replica, most_slots, work.longest, demand.context)
-        if demand.whole_batch:
-            return shape
-        while shape.slots > 1 and self.memory(shape, work.scoring).total > budget:
-            shape = replace(shape, slots=shape.slots // 2)
+        prefill_rows = PREFILL_ROWS if self.platform == "cpu" else ACCELERATOR_PREFILL_ROWS
+        shape = WorkShape.for_work(per_replica, most_seqs, work.longest, demand.context, prefill_rows)
+        while (memory := self.memory(shape, work.scoring)).total > budget:
+            smaller = self._smaller(shape, memory)
+            if smaller is None:
+                break
+            shape = smaller
         return shape
+
+    def _smaller(self, shape: WorkShape, memory: Memory) -> WorkShape | None:
+        """The next shape to try when memory is short, or None. Sizes halve, so that runs share compiled programs."""
+        fewest_rows = max(PREFILL_ROWS, 2 * shape.max_seqs)
+        has_spare_rows = shape.prefill_rows > fewest_rows
+        has_spare_pages = shape.pages > shape.pages_per_seq and not self.demand.whole_batch
+        if has_spare_rows and (4 * memory.activations > memory.cache or not has_spare_pages):
+            return replace(shape, prefill_rows=max(shape.prefill_rows // 2, fewest_rows))
+        if has_spare_pages:
+            pages = max(shape.pages // 2, shape.pages_per_seq)
+            return replace(shape, pages=pages, max_seqs=min(shape.max_seqs, pages))
+        if shape.max_seqs > 1 and not self.demand.whole_batch:
+            return replace(shape, max_seqs=shape.max_seqs // 2)
+        return None
 
     def largest_need(self, work: Work) -> int:
         return self.memory(self.fitted_shape(work), work.scoring).total
@@ -135,17 +151,18 @@ def _estimate(plan: Plan) -> Candidate:
     work = plan.demand.work
     shape = plan.fitted_shape(work)
     per_replica = ceil_div(work.sequences, plan.mesh.data)
+    at_once = shape.sequences_at_once(work.longest)
     step = step_time(
         plan.demand.footprint,
         plan.speed,
         plan.platform,
-        rows=min(shape.slots, per_replica),
+        rows=min(at_once, per_replica),
         longest=work.longest,
         shards=plan.mesh.model,
         local_devices=min(plan.mesh.size, 8),
         across_hosts=plan.across_hosts,
     )
-    steps = max(1, per_replica / shape.slots)
+    steps = max(1, per_replica / at_once)
     return Candidate(plan, shape, plan.memory(shape, work.scoring), step, step.total * steps)
 
 

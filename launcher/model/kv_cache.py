@@ -9,7 +9,7 @@ from jax.tree_util import register_dataclass
 @register_dataclass
 @dataclass(frozen=True)
 class LayerCache:
-    """[slots, heads, ...] in the kernels' own type and layout. Position p lies at p modulo the cache's length."""
+    """A layer's pool of pages, [pages, ...] in the kernels' own type and layout. A block table says whose each is."""
 
     keys: Array
     values: Array

@@ -5,18 +5,33 @@ residual joins the first device's, and an all-reduce gives every device the whol
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import register_dataclass
 
-from launcher.mesh.axes import MODEL
+from launcher.mesh.axes import MODEL, shard_size
+from launcher.mesh.shapes import cache_windows
 from launcher.model.batch import Batch
-from launcher.model.kernels import Kernels
+from launcher.model.kernels import ACTIVATIONS, Kernels
 from launcher.model.kv_cache import KVCache, LayerCache
 from launcher.model.rope import apply_rope
-from launcher.model.weights import Attention, Embedding, Layer, LayerNorm, Linear, Mlp, Weights
+from launcher.model.weights import Embedding, Layer, LayerNorm, Linear, Mlp, Weights
 from launcher.spec import ModelSpec
+
+
+@register_dataclass
+@dataclass(frozen=True)
+class StepContext:
+    """What every layer needs to know of a step. The last three are the `Batch`'s."""
+
+    attention: tuple[Any, ...]  # the kernels' metadata, for each of `cache_windows`
+    cos_sin: Array | None  # [2, rows, rotary_dims / 2]
+    num_tokens: Array
+    logits_indices: Array
+    num_logits: Array
 
 
 @dataclass(frozen=True)
@@ -24,18 +39,34 @@ class Transformer:
     spec: ModelSpec
     kernels: Kernels
 
-    def hidden_states(self, weights: Weights, cache: KVCache, batch: Batch) -> tuple[Array, KVCache]:
-        """The last layer's output for the batch's `logits_indices`, and the cache with the batch's tokens added."""
-        x = self._embed(weights, batch)
+    def embed(self, weights: Weights, batch: Batch) -> tuple[Array, StepContext]:
+        """The first layer's input [rows, width], and what every layer needs to know of the step."""
+        attention = tuple(
+            self.kernels.attention_metadata(batch, batch.block_tables[:, kind], window or self.spec.context)
+            for kind, window in enumerate(cache_windows(self.spec))
+        )
         cos_sin = None if weights.rope_cos_sin is None else weights.rope_cos_sin[:, batch.positions]
-        block = jax.jit(self._block, static_argnames=("window", "is_last"))  # traced once for each kind of layer
+        context = StepContext(attention, cos_sin, batch.num_tokens, batch.logits_indices, batch.num_logits)
+        return self._embed(weights, batch), context
+
+    def run_layers(
+        self, windows: tuple[int | None, ...], layers: list[Layer], cache: KVCache, x: Array, context: StepContext
+    ) -> tuple[KVCache, Array]:
+        """Consecutive layers: their caches with the step's tokens added, and their output.
+
+        With dynamic kernels these are all the layers, and the output's first rows are those of `logits_indices`.
+        """
+        block = jax.jit(self._block, static_argnames=("window", "drops_rows"))  # traced once for each kind of layer
         updated: KVCache = []
-        for index, layer in enumerate(weights.layers):
-            window = self.spec.windows[index] or self.spec.context
-            is_last = index == self.spec.layers - 1
-            x, layer_cache = block(x, layer, cache[index], batch, cos_sin, window=window, is_last=is_last)
+        for index, layer in enumerate(layers):
+            drops_rows = self.kernels.is_dynamic and index == len(layers) - 1
+            x, layer_cache = block(x, layer, cache[index], context, window=windows[index], drops_rows=drops_rows)
             updated.append(layer_cache)
-        return x, updated
+        return updated, x
+
+    def rows_for_logits(self, x: Array, logits_indices: Array, count: int) -> Array:
+        """Of the last layer's output, the first `count` rows whose logits are needed."""
+        return x[:count] if self.kernels.is_dynamic else x[logits_indices[:count]]
 
     @jax.named_scope("head")
     def logits(self, norm: LayerNorm | None, head: Embedding, hidden: Array, num_tokens: Array) -> Array:
@@ -72,44 +103,52 @@ class Transformer:
         x: Array,
         layer: Layer,
         cache: LayerCache | None,
-        batch: Batch,
-        cos_sin: Array | None,
-        window: int,
-        is_last: bool,
+        context: StepContext,
+        window: int | None,
+        drops_rows: bool,
     ) -> tuple[Array, LayerCache | None]:
-        # Once the last keys and values are stored, only the rows whose logits are needed go on.
-        kept = batch.logits_indices if is_last else slice(None)
-        num_kept = batch.num_logits if is_last else batch.num_tokens
+        # Once the last keys and values are stored, only the rows whose logits are needed must go on.
+        kept = context.logits_indices if drops_rows else slice(None)
+        num_kept = context.num_logits if drops_rows else context.num_tokens
         if layer.macaron is not None:
-            x = _all_reduce(self._add_mlp(_on_first_shard(x), x, layer.macaron, batch.num_tokens))
+            x = _all_reduce(self._add_mlp(_on_first_shard(x), x, layer.macaron, context.num_tokens))
         if layer.attention is None or cache is None:
             x = 2 * x[kept]  # gpt-neo's layers without attention add their input to itself
             return _all_reduce(self._add_mlp(_on_first_shard(x), x, layer.mlp, num_kept)), cache
 
-        attention = layer.attention
-        normed = self._normalize(x, attention.norm, batch.num_tokens)
-        attended, cache = self._attend(normed, attention, cache, batch, cos_sin, window)
+        attention, mlp = layer.attention, layer.mlp
+        normed = self._normalize(x, attention.norm, context.num_tokens)
+        projected = self.kernels.linear(normed, attention.qkv_proj, context.num_tokens)
+        qkv_width = 3 * shard_size(self.spec, "heads", jax.lax.axis_size(MODEL))
+        attended, cache = self._attend(projected[:, :qkv_width], cache, context, window)
         residual = _on_first_shard(x[kept])
         residual = self._add_projection(residual, attended[kept], attention.out_proj, attention.scale, num_kept)
-        if self.spec.parallel_block:  # the MLP does not wait for attention, so the devices sum only once
-            mlp_input = normed[kept] if self.spec.shared_norm else x[kept]
+
+        # In a parallel block the MLP does not wait for attention, so the devices sum only once.
+        if mlp.up_proj is None:
+            inner = ACTIVATIONS[self.spec.activation](projected[kept, qkv_width:])
+            residual = self._add_projection(residual, inner, mlp.down_proj, mlp.scale, num_kept)
+        elif self.spec.parallel_block:
+            mlp_input = normed if self.spec.shared_norm else x
+            residual = self._add_mlp(residual, mlp_input[kept], mlp, num_kept)
         else:
-            mlp_input = _all_reduce(residual)
-            residual = _on_first_shard(mlp_input)
-        return _all_reduce(self._add_mlp(residual, mlp_input, layer.mlp, num_kept)), cache
+            x = _all_reduce(residual)
+            residual = self._add_mlp(_on_first_shard(x), x, mlp, num_kept)
+        return _all_reduce(residual), cache
 
     @jax.named_scope("attention")
     def _attend(
-        self, x: Array, attention: Attention, cache: LayerCache, batch: Batch, cos_sin: Array | None, window: int
+        self, qkv: Array, cache: LayerCache, context: StepContext, window: int | None
     ) -> tuple[Array, LayerCache]:
-        qkv = self.kernels.linear(x, attention.qkv_proj, batch.num_tokens)
-        qkv = qkv.reshape(len(x), 3, -1, self.spec.head_dim)
-        if cos_sin is not None:
-            qkv = apply_rope(qkv, cos_sin, self.spec)
-        return self.kernels.attend(qkv, cache, batch, window, self.spec.attention_scale)
+        qkv = qkv.reshape(len(qkv), 3, -1, self.spec.head_dim)
+        if context.cos_sin is not None:
+            qkv = apply_rope(qkv, context.cos_sin, self.spec)
+        metadata = context.attention[cache_windows(self.spec).index(window)]
+        return self.kernels.attend(qkv, cache, metadata, self.spec.attention_scale)
 
     @jax.named_scope("mlp")
     def _add_mlp(self, residual: Array, x: Array, mlp: Mlp, num_tokens: Array) -> Array:
+        assert mlp.up_proj is not None
         x = self._normalize(x, mlp.norm, num_tokens)
         x = self.kernels.linear(x, mlp.up_proj, num_tokens, self.spec.activation)
         return self._add_projection(residual, x, mlp.down_proj, mlp.scale, num_tokens)

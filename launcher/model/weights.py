@@ -48,7 +48,7 @@ class Attention:
 @dataclass(frozen=True)
 class Mlp:
     norm: LayerNorm | None
-    up_proj: Linear
+    up_proj: Linear | None  # None where it follows the values in attention's qkv_proj
     down_proj: Linear
     scale: Array | None  # [1]: what the output is multiplied by, with rezero or macaron
 

@@ -12,17 +12,16 @@ if TYPE_CHECKING:
     from launcher.model.kernels import Kernels
 
 
-def choose_kernels(device: Any, precision: str, width: int) -> "Kernels":
+def choose_kernels(device: Any, precision: str) -> "Kernels":
     """The kernels for one of JAX's devices."""
     if uses_cpu_kernels(device.platform):
         from launcher.model.kernels.cpu.calls import CpuKernels
 
         return CpuKernels(usable_cores())
-    from launcher.model.kernels.xla.attention import cache_worth_a_branch
     from launcher.model.kernels.xla.calls import XlaKernels
     from launcher.model.kernels.xla.products import Arithmetic
 
-    return XlaKernels(Arithmetic(native_types(device), precision), cache_worth_a_branch(width))
+    return XlaKernels(Arithmetic(native_types(device), precision, _cudnn_head_dim(device)))
 
 
 def native_types(device: Any) -> tuple[str, ...]:
@@ -31,6 +30,13 @@ def native_types(device: Any) -> tuple[str, ...]:
         return ("bfloat16",)
     is_old = re.fullmatch(r"[0-7]\.\d", getattr(device, "compute_capability", ""))
     return ("float16",) if is_old else ("bfloat16", "float16")
+
+
+def _cudnn_head_dim(device: Any) -> int:
+    """The largest head that JAX gives to cuDNN's fused attention on a device, or 0. ROCm's capabilities are names."""
+    capability = re.fullmatch(r"(\d+)\.\d", getattr(device, "compute_capability", ""))
+    major = int(capability[1]) if capability else 0
+    return {8: 128, 9: 256}.get(major, 128 if major > 9 else 0)
 
 
 def uses_cpu_kernels(platform: Platform) -> bool:

@@ -20,7 +20,6 @@ from launcher.devices.device import Device
 from launcher.devices.host import Host
 from launcher.errors import DeviceError, Option
 from launcher.options import RunOptions
-from launcher.util.sizes import round_up
 from launcher.util.validation import seconds_setting
 
 log = logging.getLogger(__name__)
@@ -28,7 +27,7 @@ log = logging.getLogger(__name__)
 _JOIN_SECONDS = 120
 _SILENCE_SECONDS = 30
 _WORDS_OF_LOST_CONTACT = ("Gloo", "NCCL", "UNAVAILABLE", "DEADLINE")
-_MESSAGE_UNIT = 4096  # bytes; each length of message compiles once
+_SHORTEST_MESSAGE = 4095  # bytes. Lengths are powers of 2, since each compiles once.
 
 
 @dataclass(frozen=True)
@@ -109,12 +108,13 @@ class ProcessGroup:
         message = json.dumps([self.cluster.process_id, value]).encode()
         with self.watched():
             longest = int(all_gather(np.array(len(message), np.int32)).max())
-            padded = message.ljust(round_up(longest, _MESSAGE_UNIT))
+            padded = message.ljust(1 << max(longest, _SHORTEST_MESSAGE).bit_length())
             rows = all_gather(np.frombuffer(padded, np.uint8))
         by_id = dict(json.loads(row.tobytes()) for row in rows)
         return [by_id[process_id] for process_id in sorted(by_id)]
 
     def broadcast(self, value: Any) -> Any:
+        """Process 0's value."""
         return self.gather(value)[0]
 
     @contextlib.contextmanager

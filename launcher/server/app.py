@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _SECONDS_TO_FINISH = 600
+_SECONDS_TO_SEND_ERRORS = 3
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -72,7 +73,7 @@ async def serve(
     metrics = Metrics()
     worker = Worker(model, work, most_waiting, metrics)
     connections = Connections(most_waiting + worker.places)
-    routes = Routes(model, name, worker, metrics, connections)
+    routes = Routes(model, name, worker, metrics, connections, has_api_key=access.api_key is not None)
     runner = _runner(application(routes, access, metrics))
     await runner.setup()
     assert runner.server is not None
@@ -88,11 +89,13 @@ async def serve(
         with contextlib.suppress(asyncio.CancelledError):
             await accepting
         listener.close()
+        connections.hurry()
+        finishing = asyncio.ensure_future(runner.cleanup())
         if not working.done():
             log.info("finishing the requests in flight; another signal ends them")
-            connections.hurry()
-            finishing = asyncio.ensure_future(runner.cleanup())
             await asyncio.wait([working, finishing], return_when=asyncio.FIRST_COMPLETED)
+        if working.done():  # a host is lost, and the clients have yet to get their errors
+            await asyncio.wait([finishing], timeout=_SECONDS_TO_SEND_ERRORS)
     finally:
         watching.cancel()
         worker.stop()

@@ -12,6 +12,7 @@ from launcher.server.errors import APIError
 # A field's description is the rule that a client is told when its value is refused.
 Integer = Annotated[int | None, Field(description="it must be a whole number")]
 Number = Annotated[int | float | None, Field(description="it must be a number")]
+Text = Annotated[str | None, Field(description="it must be text")]
 Switch = Annotated[bool, Field(description="it must be true or false")]
 Stop = Annotated[str | list[Any] | None, Field(description="each stop string must be text, and not empty")]
 StreamOptions = Annotated[dict[str, bool | None], Field(description='only {"include_usage": true} is supported')]
@@ -39,6 +40,7 @@ class CompletionBody(_Body):
     stream_options: StreamOptions = Field(default_factory=dict)
     model: Any = None
     user: Any = None
+    prompt_cache_key: Text = None
 
     # Our additions.
     top_k: Integer = None

@@ -7,6 +7,7 @@ import socket
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
 from aiohttp import web
@@ -23,6 +24,7 @@ _SEND_BUFFER_BYTES = 128 << 10
 
 @dataclass
 class _Connection:
+    number: int = field(default_factory=count().__next__)  # never used again, unlike an address
     is_busy: bool = False  # whether it has completions under way
     used_at: float = field(default_factory=time.monotonic)
     unsent: int = 0  # bytes, at the last look
@@ -82,14 +84,14 @@ class Connections:
         self._seconds_to_read = _SECONDS_TO_READ_AT_THE_END
 
     @contextlib.contextmanager
-    def busy(self, request: web.Request) -> Iterator[None]:
-        """Keeps the request's connection from being closed as idle."""
+    def busy(self, request: web.Request) -> Iterator[int]:
+        """Keeps the request's connection from being closed as idle, and gives its number."""
         connection = _Connection()
         if request.transport:  # or the client has gone already
             connection = self._open.setdefault(request.transport, connection)
         connection.is_busy = True
         try:
-            yield
+            yield connection.number
         finally:
             connection.is_busy = False
             connection.used_at = time.monotonic()

@@ -26,5 +26,5 @@ class Metrics:
 
     def count_tokens(self, sequence: Sequence) -> None:
         self._tokens.labels("prompt").inc(sequence.prompt_length)
-        self._tokens.labels("reused").inc(sequence.reused)
+        self._tokens.labels("reused").inc(sequence.num_reused)
         self._tokens.labels("generated").inc(sequence.new_tokens)

@@ -49,14 +49,18 @@ class CompletionRequest:
     stream: bool = False
     streams_usage: bool = False
     start_lengths: tuple[int, ...] = ()  # for each prompt, how many tokens the tokenizer put before its text
+    prompt_cache_key: str | None = None
 
-    def sequences(self, model: "Model") -> list[Sequence]:
+    def sequences(self, model: "Model", cache_scope: str) -> list[Sequence]:
         """A new sequence for each prompt and sample, in the order of the response's choices."""
         sequences = []
         for prompt in self.prompts:
             scored_from = 1 if self.echo else len(prompt)
             for sample in range(self.processor.params.samples):
-                sequences.append(model.new_sequence(prompt, sample, self.processor, scored_from, self.alternatives))
+                sequence = model.new_sequence(
+                    prompt, sample, self.processor, scored_from, self.alternatives, cache_scope
+                )
+                sequences.append(sequence)
         return sequences
 
 
@@ -79,6 +83,7 @@ def parse_completion(content: bytes, model: "Model") -> CompletionRequest:
         stream=body.stream,
         streams_usage=bool(body.stream_options.get("include_usage")),
         start_lengths=tuple(len(processor.start_of(prompt)) for prompt in prompts),
+        prompt_cache_key=body.prompt_cache_key,
     )
     if params.logprobs:
         _check_logprob_count(request)

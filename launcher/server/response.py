@@ -44,7 +44,7 @@ class CompletionResponse:
     def _usage(self) -> dict[str, Any]:
         first_samples = self._sequences[:: self._request.processor.params.samples]  # a prompt counts once
         prompt_tokens = sum(sequence.prompt_length for sequence in first_samples)
-        cached_tokens = sum(sequence.reused for sequence in first_samples)
+        cached_tokens = sum(sequence.num_reused for sequence in first_samples)
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": self._new_tokens,

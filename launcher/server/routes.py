@@ -1,6 +1,7 @@
 """Each URL's handler."""
 
 import asyncio
+import hashlib
 import json
 import time
 from collections.abc import AsyncIterator
@@ -34,12 +35,15 @@ OPEN_PATHS = {*_PAGE, "/health"}  # they tell nothing about the model, so they n
 class Routes:
     """The handlers, for one model that clients know as `name`."""
 
-    def __init__(self, model: "Model", name: str, worker: Worker, metrics: Metrics, connections: Connections) -> None:
+    def __init__(
+        self, model: "Model", name: str, worker: Worker, metrics: Metrics, connections: Connections, has_api_key: bool
+    ) -> None:
         self._model = model
         self._name = name
         self._worker = worker
         self._metrics = metrics
         self._connections = connections
+        self._has_api_key = has_api_key
         self._token_names = TokenNames(model.vocabulary.tokenizer)
         self._started = int(time.time())
 
@@ -57,9 +61,10 @@ class Routes:
     async def _completions(self, request: web.Request) -> web.StreamResponse:
         self._worker.require_room(1)  # before a body takes memory
         content = await read_body(request)
-        with self._connections.busy(request):
+        with self._connections.busy(request) as connection:
             parsed = await asyncio.to_thread(parse_completion, content, self._model)
-            sequences = await asyncio.to_thread(parsed.sequences, self._model)
+            scope = self._cache_scope(connection, parsed.prompt_cache_key)
+            sequences = await asyncio.to_thread(parsed.sequences, self._model, scope)
             response = CompletionResponse(parsed, sequences, self._name, self._token_names)
             with self._worker.running(sequences, parsed.stream) as job:
                 if parsed.stream:
@@ -69,11 +74,18 @@ class Routes:
     async def _mtj_completion(self, request: web.Request) -> web.Response:
         self._worker.require_room(1)
         content = await read_body(request)
-        with self._connections.busy(request):
+        with self._connections.busy(request) as connection:
             parsed = await asyncio.to_thread(parse_mtj_completion, content, self._model)
-            with self._worker.running(parsed.sequences(self._model), streams=False) as job:
+            sequences = parsed.sequences(self._model, self._cache_scope(connection))
+            with self._worker.running(sequences, streams=False) as job:
                 texts = [delta.text async for _, delta in job.deltas()]
             return web.json_response({"completion": "".join(texts)})
+
+    def _cache_scope(self, connection: int, prompt_cache_key: str | None = None) -> str:
+        """Whose pages a request may reuse. `cached_tokens` and the time taken would tell it what others had sent."""
+        if prompt_cache_key:
+            return f"prompt_cache_key {hashlib.sha256(ascii(prompt_cache_key).encode()).hexdigest()}"
+        return "API key" if self._has_api_key else f"connection {connection}"  # the server has only one key
 
     def _description(self) -> dict[str, Any]:
         """OpenAI's model object, with our additions last."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import TYPE_CHECKING
 
+from launcher.engine.leader import SECONDS_BETWEEN_HEARTBEATS, Leader
 from launcher.engine.sequence import Sequence
 from launcher.mesh.shapes import Work
 from launcher.server.errors import APIError, as_api_error
@@ -16,6 +17,7 @@ from launcher.server.metrics import Metrics
 from launcher.server.response import ChoiceDelta
 
 if TYPE_CHECKING:
+    from launcher.engine.core import Engine
     from launcher.engine.model import Model
     from launcher.engine.scheduler import Scheduler
 
@@ -74,6 +76,7 @@ class Worker:
     def __init__(self, model: "Model", work: Work, most_waiting: int, metrics: Metrics) -> None:
         self._model = model
         self._work = work
+        self._leader = Leader(model.group)
         self._most_waiting = most_waiting
         self._metrics = metrics
         self._waiting: deque[_Ticket] = deque()
@@ -81,12 +84,15 @@ class Worker:
         self._jobs: set[Job] = set()
         self._changed = threading.Condition()
         self._is_stopping = False
-        self.places = model.plan.shape_for(work).slots * model.plan.mesh.data
+        self._fatal_error: APIError | None = None
+        self.places = model.plan.shape_for(work).max_seqs * model.plan.mesh.data
         metrics.waiting.set_function(lambda: len(self._waiting))
         metrics.running.set_function(lambda: len(self._running))
 
     def require_room(self, count: int) -> None:
         """Raises a 429 if too many completions would wait to run or be read. An empty queue takes any request."""
+        if self._fatal_error:
+            raise self._fatal_error
         beyond_places = len(self._waiting) + len(self._running) - self.places
         unsent = sum(job.unsent for job in self._jobs)
         is_full = beyond_places >= 0 and bool(self._waiting)
@@ -121,24 +127,45 @@ class Worker:
             self._changed.notify()
 
     def run(self, loop: asyncio.AbstractEventLoop) -> None:
-        """Runs steps until `stop`. A step that fails takes its cache with it, so a new scheduler follows."""
+        """Runs steps until `stop`. A step that fails takes its cache with it, so a new engine follows.
+
+        On several hosts the processes may no longer be in step after a failure, so it ends the server.
+        """
         while not self._is_stopping:
             try:
-                self._run_scheduler(self._model.scheduler(self._work), loop)
+                with self._model.group.watched():
+                    self._run_engine(self._model.engine(self._work), loop)
             except Exception as error:
                 api_error = as_api_error(error)
-                updates = [(ticket, api_error) for ticket in self._take_failed()]
-                loop.call_soon_threadsafe(_deliver, updates)
+                if self._leader.has_followers:
+                    self._fail(self._close(api_error), api_error, loop)
+                    raise
+                self._fail(self._take_failed(), api_error, loop)
+        self._leader.stop()
 
-    def _run_scheduler(self, scheduler: "Scheduler", loop: asyncio.AbstractEventLoop) -> None:
-        while self._refill(scheduler):
-            scheduler.step()
+    def _run_engine(self, engine: "Engine", loop: asyncio.AbstractEventLoop) -> None:
+        self._leader.lead(engine)
+        while self._refill(engine.scheduler):
+            if not self._running:
+                self._leader.heartbeat()
+                continue
+            engine.step()
             updates = self._collect()
             if updates:
                 loop.call_soon_threadsafe(_deliver, updates)
 
+    @staticmethod
+    def _fail(tickets: list[_Ticket], error: APIError, loop: asyncio.AbstractEventLoop) -> None:
+        loop.call_soon_threadsafe(_deliver, [(ticket, error) for ticket in tickets])
+
+    def _close(self, error: APIError) -> list[_Ticket]:
+        """Every ticket. Later requests are refused with the error."""
+        with self._changed:
+            self._fatal_error = error
+            return [*self._running, *self._waiting]
+
     def _take_failed(self) -> list[_Ticket]:
-        """The batch's tickets. If it has none, no scheduler could be made, and that fails the next that come."""
+        """The batch's tickets. If it has none, no engine could be made, and that fails the next that come."""
         with self._changed:
             self._changed.wait_for(lambda: self._waiting or self._running or self._is_stopping)
             if not self._running:
@@ -154,11 +181,12 @@ class Worker:
             for ticket in [ticket for ticket in self._running if ticket.is_abandoned]:
                 scheduler.remove(ticket.sequence)
                 self._retire(ticket)
-            self._changed.wait_for(lambda: self._waiting or self._running or self._is_stopping)
+            timeout = SECONDS_BETWEEN_HEARTBEATS if self._leader.has_followers else None
+            self._changed.wait_for(lambda: self._waiting or self._running or self._is_stopping, timeout)
             while self._waiting and scheduler.room:
                 ticket = self._waiting.popleft()
                 self._running.append(ticket)
-                scheduler.admit(ticket.sequence)
+                scheduler.add(ticket.sequence)
         return not self._is_stopping
 
     def _collect(self) -> list[tuple[_Ticket, Update]]:
@@ -166,6 +194,9 @@ class Worker:
         updates: list[tuple[_Ticket, Update]] = []
         for ticket in self._running:
             sequence = ticket.sequence
+            if sequence.error:  # it fails its own request, and no other
+                updates.append((ticket, as_api_error(sequence.error)))
+                continue
             if not (sequence.new_tokens or sequence.finish_reason):  # still in prefill
                 continue
             if ticket.queued_at:
@@ -176,7 +207,7 @@ class Worker:
                 if delta:
                     updates.append((ticket, (ticket.index, delta)))
         # Only now, so that a failure above leaves every ticket to be told of it.
-        for ticket in [ticket for ticket in self._running if ticket.sequence.finish_reason]:
+        for ticket in [ticket for ticket in self._running if ticket.sequence.is_ended]:
             self._retire(ticket)
         return updates
 

@@ -28,17 +28,18 @@ def test_a_result_does_not_depend_on_its_batch_in_any_bit(tmp_path, family):
 
 def test_new_lengths_within_a_step_of_the_ladder_compile_nothing(model):
     model.generate(random_prompts(0, [5, 6]), max_new_tokens=3, temperature=0.5)
-    known = set(model.executor.compiled)
+    known = set(model.executor.programs.compiled)
     model.generate(random_prompts(1, [70, 1, 33, 9]), max_new_tokens=11, temperature=1.3)
-    assert set(model.executor.compiled) == known
+    assert set(model.executor.programs.compiled) == known
 
 
 def test_the_cache_is_sized_to_the_work_and_to_the_window(tmp_path):
     model = launcher.load(make_tiny(tmp_path, "gpt_neo", context=2048, window=256))
-    assert model.plan.shape_for(Work(1, 40)) == WorkShape(slots=1, capacity=128)
-    assert model.plan.shape_for(Work(10**6, 2048)) == WorkShape(slots=16, capacity=2048)
-    everything, window = model.executor.empty_cache(WorkShape(1, 2048))
-    assert everything.keys.size == 2048 * 48 == 4 * window.keys.size
+    assert model.plan.shape_for(Work(1, 40)) == WorkShape(max_seqs=1, capacity=128, pages=2)
+    assert model.plan.shape_for(Work(10**6, 2048)) == WorkShape(max_seqs=16, capacity=2048, pages=512)
+    everything, window = model.executor.empty_cache(WorkShape.holding(1, 2048))
+    assert everything.keys.size == 2048 * 48
+    assert window.keys.size == (6 + 4) * 64 * 48  # the pages that its window can touch, and those of one step
 
 
 def test_weights_and_cache_are_split_over_the_mesh(tmp_path, kernels):
@@ -51,7 +52,7 @@ def test_weights_and_cache_are_split_over_the_mesh(tmp_path, kernels):
     weights = [bytes_on_first_device(model.executor.weights) for model in (whole, split)]
     assert weights[1] == pytest.approx(split.plan.demand.footprint.weights(4), rel=0.05)
     assert weights[1] < 0.3 * weights[0]
-    cache = split.executor.empty_cache(WorkShape(2, 128))
+    cache = split.executor.empty_cache(WorkShape.holding(2, 128))
     assert 8 * bytes_on_first_device(cache) == sum(array.nbytes for array in jax.tree.leaves(cache))
 
 
@@ -144,19 +145,19 @@ def test_score_takes_text_and_refuses_what_does_not_fit(model):
 def test_a_cached_prefix_is_reused_and_changes_nothing(tmp_path, kernels, mesh):
     tiny = make_tiny(tmp_path, "gpt_neo", context=1024, window=40)
     model, random = launcher.load(tiny, devices="cpu:2", mesh=mesh), np.random.default_rng(0)
-    rules = model.input_processor(SamplingParams(max_new_tokens=3, temperature=0, ignore_eos=True, logprobs=True))
+    processor = model.input_processor(SamplingParams(max_new_tokens=3, temperature=0, ignore_eos=True, logprobs=True))
     (text,), reused = random_prompts(0, [900]), []
-    # Longer, then cut back past what the local layer's ring still holds, then several that share a start.
+    # Longer, then cut back past what the local layer still holds, then several that share a start.
     for lengths in [[100], [130], [900], [880], [200], [600, 600, 610, 50]]:
         prompts = [[*text[:length], int(random.integers(TOKENS))] for length in lengths]
-        drafts = [model.new_sequence(prompt, 0, rules, scored_from=len(prompt)) for prompt in prompts]
-        list(model.decode(drafts, Work(4, 1024)))
-        for draft in drafts:
-            expected = log_softmax(tiny.logits(draft.tokens))[draft.prompt_length - 1 : -1].max(1)
-            np.testing.assert_allclose([score.logprob for score in draft.scores], expected, atol=1e-4)
-        reused.append([draft.reused for draft in drafts])
-    assert reused[:5] == [[0], [100], [130], [880], [0]]
-    assert sum(count >= 200 for count in reused[5]) >= 2
+        sequences = [model.new_sequence(prompt, 0, processor, scored_from=len(prompt)) for prompt in prompts]
+        list(model.run(sequences, Work(4, 1024)))
+        for sequence in sequences:
+            expected = log_softmax(tiny.logits(sequence.tokens))[sequence.prompt_length - 1 : -1].max(1)
+            np.testing.assert_allclose([score.logprob for score in sequence.scores], expected, atol=1e-4)
+        reused.append([sequence.num_reused for sequence in sequences])
+    assert reused[:5] == [[0], [64], [128], [832], [0]]  # in whole pages
+    assert sum(count >= 192 for count in reused[5]) >= 2
 
 
 def test_truncate_keeps_the_end(model):

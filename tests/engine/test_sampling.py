@@ -45,6 +45,7 @@ EVERY_FILTER = {"temperature": 1.2, "top_k": 12, "top_p": 0.7, "repetition_penal
         ("numba", {"temperature": 3.0, "top_p": 0.6, "top_p_first": True}),
         ("numba", EVERY_FILTER),
         ("jax", EVERY_FILTER),
+        ("jax", {"temperature": 50.0, "top_k": 3}),  # most draws need the last round
         ("jax", {"temperature": 1.5, "top_p": 0.6}),
     ],
     indirect=["kernels"],
@@ -151,3 +152,10 @@ def test_pieces_add_up_to_the_decoded_tokens_for_any_bytes_and_stops():
         pieces, kept = streamed(tokenizer, tokens, [stop, "never"])
         assert "".join(pieces) == text[: text.index(stop)]
         assert tokenizer.decode(tokens[:kept], skip_special_tokens=False).startswith("".join(pieces))
+
+
+def test_a_seed_gives_the_same_tokens_on_both_kinds_of_kernels(tiny, model, monkeypatch):
+    options = {"samples": 64, "max_new_tokens": 4, "seed": 5, "top_k": 40, "top_p": 0.8, "repetition_penalty": 1.3}
+    expected = model.generate([PROMPT], **options)
+    monkeypatch.setenv("LAUNCH_KERNELS", "jax")
+    assert launcher.load(tiny, batch=64).generate([PROMPT], **options) == expected

@@ -1,4 +1,4 @@
-"""Guessing changes no result, and stops when it does not pay."""
+"""Speculation changes no result, and stops when it does not pay."""
 
 import itertools
 from dataclasses import replace
@@ -17,31 +17,31 @@ SAMPLED = {"seed": 3, "top_p": 0.9, "top_k": 40, "repetition_penalty": 1.1, "max
 
 
 @pytest.fixture
-def always_guessing(monkeypatch):
-    """A tiny model's steps are too short for guesses to pay."""
+def always_proposing(monkeypatch):
+    """A tiny model's steps are too short for draft tokens to pay."""
     monkeypatch.setattr(speculative, "_MOST_DEBT", float("inf"))
 
 
 @pytest.mark.parametrize(("family", "mesh"), [("gpt_neo", "data:1"), ("gptj", "data:2,model:2")])
-def test_results_are_the_same_in_every_bit(tmp_path, always_guessing, family, mesh):
+def test_results_are_the_same_in_every_bit(tmp_path, always_proposing, family, mesh):
     loaded = launcher.load(make_tiny(tmp_path, family, context=512, window=9), devices="cpu:4", mesh=mesh)
     cases = [GREEDY, SAMPLED | {"ignore_eos": True}, SAMPLED | {"stop": ["a", "7"]}]
-    for has_sketch, options in itertools.product([False, True], cases if mesh == "data:1" else cases[:1]):
+    for has_draft_model, options in itertools.product([False, True], cases if mesh == "data:1" else cases[:1]):
         model = Model(
             loaded.executor, loaded.plan, loaded.vocabulary, loaded.defaults, loaded.weight_bytes, loaded.group
         )
-        model.proposer = proposer = Proposer(model.executor, has_sketch)
+        model.proposer = proposer = Proposer(model.executor, has_draft_model)
         prompts = random_prompts(0, [200, 1, 30])
         plain = model.generate(prompts, no_speculation=True, **options)
         assert proposer.proposed == 0
         assert model.generate(prompts, **options) == plain
-        if has_sketch and "stop" not in options:  # the sketch is mostly right, and its mistakes are caught
+        if has_draft_model and "stop" not in options:  # the draft model is mostly right, and its mistakes are caught
             assert 0.6 * proposer.proposed < proposer.accepted <= proposer.proposed - (options is not GREEDY)
         elif options is GREEDY:
             assert proposer.accepted > 0
 
 
-def test_guesses_that_lose_time_become_rare(tmp_path, monkeypatch):
+def test_proposals_that_lose_time_become_rare(tmp_path, monkeypatch):
     model = launcher.load(make_tiny(tmp_path, context=1024))
     ticks = itertools.count()
 
@@ -49,7 +49,7 @@ def test_guesses_that_lose_time_become_rare(tmp_path, monkeypatch):
         list(itertools.islice(ticks, 10))
         return [0][:most]
 
-    monkeypatch.setattr(model.executor, "clock", ticks.__next__)
+    monkeypatch.setattr(model.executor.programs, "clock", ticks.__next__)
     monkeypatch.setattr(speculative, "repeated", lambda *asked: slow_and_wrong(*asked) if asked[1] else [])
     model.generate([[1]], max_new_tokens=1000, seed=0, ignore_eos=True)
     assert 0 < model.proposer.proposed < 30
@@ -62,7 +62,16 @@ def test_repeats_are_found_at_their_latest_and_longest():
     assert repeated([1, 2], [4, 2], 7) == repeated([1], [2], 7) == []
 
 
-def test_the_sketch_is_left_out_when_memory_is_short():
+def test_the_draft_model_is_left_out_when_memory_is_short():
     plan = planning("gpt-j-6b", "cpu").candidates[0].plan
     roomy, tight = (replace(plan, budget=budget * 10**9).draft_model_bytes for budget in (64, 20))
     assert (roomy, tight) == (pytest.approx(6.2e9, rel=0.02), 0)
+
+
+@pytest.mark.parametrize("kernels", ["jax"], indirect=True)
+def test_repeats_are_proposed_on_the_xla_kernels_too(tmp_path, kernels):
+    tiny = make_tiny(tmp_path, "gptj", context=256)
+    model = launcher.load(tiny)
+    for completion in model.generate(random_prompts(0, [50, 3]), **GREEDY | {"max_new_tokens": 150, "logprobs": True}):
+        tiny.check(completion)
+    assert model.proposer.accepted > 20

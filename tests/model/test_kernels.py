@@ -3,6 +3,8 @@
 import platform
 import re
 import sys
+from dataclasses import replace
+from functools import partial
 
 import jax
 import numpy as np
@@ -10,6 +12,7 @@ import pytest
 
 from launcher.devices.cpu import usable_cores
 from launcher.loader.quantization import quantize_linear
+from launcher.mesh.shapes import StepShape
 from launcher.model.batch import Batch
 from launcher.model.kernels.cpu.calls import CpuKernels
 from launcher.model.kernels.xla.calls import XlaKernels
@@ -17,6 +20,7 @@ from launcher.model.kernels.xla.products import Arithmetic
 from launcher.model.weights import LayerNorm, Linear
 from launcher.storage import PRECISIONS, STORAGES
 from tests.command import ROOT, launch
+from tests.reference.numpy_model import log_softmax
 from tests.tiny import DTYPES
 
 BOTH = (lambda: CpuKernels(usable_cores()), XlaKernels)
@@ -112,36 +116,43 @@ def test_normalize(width):
     np.testing.assert_allclose(fast, xla, atol=1e-5)
 
 
-@pytest.mark.parametrize(("head_dim", "window", "length"), [(5, 1000, 320), (64, 1, 64), (80, 70, 128)])
 @pytest.mark.bounds
-def test_attend_over_random_schedules(head_dim, window, length):
-    random, slots, heads, rows = np.random.default_rng(head_dim), 3, 2, 40
-    kinds = (*BOTH, lambda: XlaKernels(worth_a_branch=0))
-    attends = [jax.jit(kind().attend, static_argnums=(3, 4)) for kind in kinds]
-    caches = [kind().empty_cache(slots, heads, length, head_dim) for kind in kinds]
-    assert not any(np.any(part) for part in jax.tree.leaves(caches))
-    filled = np.zeros(slots, int)
-    for _ in range(40):
-        owners, positions, starts = [], [], [0]
-        for slot in random.permutation(slots)[: random.integers(1, slots + 1)]:
-            count = random.choice([1, 1, 5, 13])
-            filled[slot] *= filled[slot] + count <= 300  # a new sequence takes over the slot
-            owners += [slot] * count
-            positions += range(filled[slot], filled[slot] + count)
-            filled[slot] += count
-            starts.append(len(owners))
-        num_tokens, spare = len(owners), rows - len(owners)
-        batch = Batch(
-            None, np.int32(positions + [0] * spare), np.int32(owners + [slots] * spare),
-            np.int32(starts + [num_tokens] * (slots + 1 - len(starts))), np.int32([len(starts) - 1]), None, None,
-        )  # fmt: skip
+@pytest.mark.parametrize(("head_dim", "window"), [(5, 1000), (64, 1), (80, 70)])
+def test_attend_over_random_schedules(head_dim, window):
+    """Against float64, in pages that are shuffled and start full of NaN."""
+    random, seqs, heads, rows = np.random.default_rng(head_dim), 3, 2, 192
+    block_table = np.int32(random.permutation(15).reshape(seqs, 5))
+    steps = None, StepShape(rows, 5, is_prefill=True), StepShape(rows, 5 * rows, is_prefill=False)
+    every_kind = BOTH[0](), XlaKernels(), XlaKernels()
+    caches = [jax.tree.map(lambda part: part + np.nan, each.empty_cache(15, heads, head_dim)) for each in every_kind]
+
+    @partial(jax.jit, static_argnums=0)
+    def attend(kernels, qkv, cache, batch):
+        return kernels.attend(qkv, cache, kernels.attention_metadata(batch, batch.block_tables, window), 0.4)
+
+    history = [np.zeros((0, 3, heads, head_dim))] * seqs
+    for _ in range(30):
+        order = random.permutation(seqs)[: random.integers(1, seqs + 1)]
+        counts = [*random.choice([1, 1, 5, 13], len(order) - 1), random.choice([1, 13, 70, 90])]
+        starts = np.cumsum([0, *counts])
         qkv = random.normal(0, 1.5, (rows, 3, heads, head_dim)).astype(np.float32)
-        results = [attend(qkv, cache, batch, window, 0.4) for attend, cache in zip(attends, caches, strict=True)]
-        caches = [cache for _, cache in results]
-        for mixed, _ in results[1:]:
-            np.testing.assert_allclose(
-                np.asarray(mixed)[:num_tokens], np.asarray(results[0][0])[:num_tokens], atol=5e-5
-            )
+        positions, expected = [], []
+        for seq, start, stop in zip(order, starts, starts[1:], strict=False):
+            known = history[seq] if len(history[seq]) + stop - start <= 320 else history[seq][:0]
+            history[seq] = np.concatenate([known, qkv[start:stop]])
+            for position in range(len(known), len(history[seq])):
+                _, keys, values = history[seq][max(0, position + 1 - window) : position + 1].swapaxes(0, 1)
+                weights = np.exp(log_softmax(0.4 * np.einsum("hd,khd->hk", history[seq][position, 0], keys)))
+                expected.append(np.einsum("hk,khd->hd", weights, values).ravel())
+                positions.append(position)
+        batch = Batch(
+            None, np.int32(np.pad(positions, (0, rows - len(positions)))),
+            np.int32(np.pad(starts, (0, seqs - len(order)), "edge")), np.int32([len(order)]), None, None,
+            np.pad(block_table[order], ((0, seqs - len(order)), (0, 0))),
+        )  # fmt: skip
+        for index, (kernels, step) in enumerate(zip(every_kind, steps, strict=True)):
+            attended, caches[index] = attend(kernels, qkv, caches[index], replace(batch, shape=step))
+            np.testing.assert_allclose(np.asarray(attended)[: len(expected)], expected, atol=5e-5)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 processors")

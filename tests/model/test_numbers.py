@@ -40,7 +40,7 @@ def test_16_bit_arithmetic_is_nearer_to_float32_than_transformers_is(tmp_path, k
         logits = narrow(torch.tensor([tokens])).logits[0].double().numpy()
     exact, theirs = (log_softmax(each)[range(2047), tokens[1:]] for each in (tiny.logits(tokens), logits))
     assert np.abs(made.prompt_logprobs + made.logprobs - exact).mean() < np.abs(theirs - exact).mean()
-    cache = model.executor.empty_cache(WorkShape(1, 128))
+    cache = model.executor.empty_cache(WorkShape.holding(1, 128))
     assert cache[0].keys.dtype.name == precision
 
 

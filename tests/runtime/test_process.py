@@ -53,8 +53,8 @@ for tokens in ThreadPoolExecutor(3).map(lambda _: launcher.load(sys.argv[1]).gen
 def test_one_threads_compiling_does_not_turn_back_anothers_clock(tiny):
     model = launcher.load(tiny)
     with ThreadPoolExecutor(1) as pool:
-        assert pool.submit(lambda: model.generate("a") and model.executor.compile_seconds).result() > 0
-    assert model.executor.compile_seconds == 0
+        assert pool.submit(lambda: model.generate("a") and model.executor.programs.compile_seconds).result() > 0
+    assert model.executor.programs.compile_seconds == 0
 
 
 def test_exiting_while_threads_generate(tiny):

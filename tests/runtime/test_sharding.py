@@ -44,7 +44,7 @@ COLLECTIVE = re.compile(
 def test_a_step_sums_each_branch_once_and_gathers_only_logits(tmp_path, kernels, family):
     model = launcher.load(make_tiny(tmp_path, family, layers=3, vocab=264), devices="cpu:8", mesh="data:2,model:4")
     model.generate([[1, 2, 3]], max_new_tokens=2)
-    texts = {key[0]: program.as_text() for key, program in model.executor.compiled.items()}
+    texts = {key[0]: program.as_text() for key, program in model.executor.programs.compiled.items()}
     sums = 1 + 3 * (1 if family == "gptj" else 2)  # the embedding's, and the layers'
     for program, expected in {"step": (sums, 0), "sample": (0, 1), "decode_steps": (sums, 1)}.items():
         found = COLLECTIVE.findall(texts[program])

@@ -29,6 +29,9 @@ ACTIVATIONS: dict[Activation | None, Callable[[Array], Array]] = {
 
 class Kernels(Protocol):
     spare_rows: int  # a step of up to this many rows costs far less than as many steps
+    # Whether their work follows counts on the device, where loops and branches are cheap. If not, the host picks each
+    # step's sizes, and padding costs as much as real rows.
+    is_dynamic: bool
     cache_type: str
     identity: str  # all about the kernels that a compiled program depends on
 
@@ -44,7 +47,8 @@ class Kernels(Protocol):
     def quantize(self, layer: Linear, storage: Storage, means: np.ndarray, factors: np.ndarray) -> Any:
         """The arrays that hold (weight - means) * factors as integers. Both are float32 [inputs]."""
 
-    def empty_cache(self, slots: int, heads: int, length: int, head_dim: int) -> LayerCache: ...
+    def empty_cache(self, pages: int, heads: int, head_dim: int) -> LayerCache:
+        """A pool of pages whose contents are undefined."""
 
     def look_up(self, table: Linear, columns: Array) -> Array:
         """A table's columns as float32 [len(columns), inputs], with the inputs padded as the storage pads them."""
@@ -61,10 +65,11 @@ class Kernels(Protocol):
     ) -> Array:
         """activation(x @ weight + bias) + residual, in float32. A residual may have a single column."""
 
-    def attend(
-        self, qkv: Array, cache: LayerCache, batch: Batch, window: int, scale: float
-    ) -> tuple[Array, LayerCache]:
-        """Stores the keys and values of qkv [rows, 3, heads, head_dim]; returns [rows, heads * head_dim]."""
+    def attention_metadata(self, batch: Batch, block_table: Array, window: int) -> Any:
+        """What `attend` needs to know of a step, worked out once for all the layers of one kind."""
+
+    def attend(self, qkv: Array, cache: LayerCache, metadata: Any, scale: float) -> tuple[Array, LayerCache]:
+        """Stores the keys and values of qkv [rows, 3, heads, head_dim], and returns [rows, heads * head_dim]."""
 
     def map_rows(self, function: Callable[..., Any], num_tokens: Array, *rows: Any) -> Any:
         """`function` of each row of the arguments, stacked."""

@@ -3,13 +3,16 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import register_dataclass
 
+from launcher.mesh.shapes import PAGE
 from launcher.model.batch import Batch
 from launcher.model.kernels import ACTIVATIONS, Pieces
 from launcher.model.kernels.cpu import signatures
@@ -33,10 +36,23 @@ def _start_native_code() -> NativeCode:
     return code
 
 
+@register_dataclass
+@dataclass(frozen=True)
+class AttentionMetadata:
+    """The parts of a `Batch` that attention reads, for one kind of layer."""
+
+    query_start_loc: Array
+    num_seqs: Array
+    positions: Array
+    block_table: Array  # [max_seqs, pages_per_seq]
+    window: int = field(metadata={"static": True})
+
+
 class CpuKernels:
     """The `Kernels` that Numba compiled for this processor."""
 
     spare_rows = 16
+    is_dynamic = True
     cache_type = "float32"
 
     def __init__(self, threads: int) -> None:
@@ -45,7 +61,7 @@ class CpuKernels:
         self._arena = Arena()
         self.identity = f"{self._code.threads} threads, {LANES} lanes"
         # Kernels load before their first call, so that no compiling interrupts the first answer.
-        for signature in (signatures.NORMALIZE, signatures.ZEROS, signatures.ATTEND):
+        for signature in (signatures.NORMALIZE, signatures.ALLOCATE, signatures.ATTEND):
             self._code.load(signature)
 
     def padded_outputs(self, outputs: int) -> int:
@@ -81,9 +97,11 @@ class CpuKernels:
         self._code.run(signature, panels, sizes, source=layer.weight, means=means, factors=factors, packed=packed)
         return packed
 
-    def empty_cache(self, slots: int, heads: int, length: int, head_dim: int) -> LayerCache:
-        keys = self._zeros(slots, heads, length // PANEL, head_dim, PANEL)
-        values = self._zeros(slots, heads, self.padded_outputs(head_dim) // PANEL, length, PANEL)
+    def empty_cache(self, pages: int, heads: int, head_dim: int) -> LayerCache:
+        sizes = {"pages": pages, "heads": heads, "head_dim": head_dim}
+        sizes["value_panels"] = self.padded_outputs(head_dim) // PANEL
+        keys = self._allocate(signatures.ATTEND.outputs["keys"].shape_for(sizes))
+        values = self._allocate(signatures.ATTEND.outputs["values"].shape_for(sizes))
         return LayerCache(keys, values)
 
     def look_up(self, table: Linear, columns: Array) -> Array:
@@ -139,36 +157,39 @@ class CpuKernels:
         }
         return self._call(signatures.linear(layer.storage), padded_outputs // BLOCK, sizes, inputs)["y"]
 
+    def attention_metadata(self, batch: Batch, block_table: Array, window: int) -> AttentionMetadata:
+        return AttentionMetadata(batch.query_start_loc, batch.num_seqs, batch.positions, block_table, window)
+
     def attend(
-        self, qkv: Array, cache: LayerCache, batch: Batch, window: int, scale: float
+        self, qkv: Array, cache: LayerCache, metadata: AttentionMetadata, scale: float
     ) -> tuple[Array, LayerCache]:
         rows, _, heads, head_dim = qkv.shape
-        slots, _, _, length, _ = cache.values.shape
+        max_seqs, pages_per_seq = metadata.block_table.shape
         padded_dim = self.padded_outputs(head_dim)
         sizes = {
             "rows": rows,
-            "slots": slots,
-            "boundaries": slots + 1,
+            "max_seqs": max_seqs,
+            "boundaries": max_seqs + 1,
+            "pages_per_seq": pages_per_seq,
+            "pages": len(cache.keys),
+            "window": metadata.window,
             "heads": heads,
             "head_dim": head_dim,
             "padded_dim": padded_dim,
-            "length": length,
-            "window": window,
-            "key_panels": length // PANEL,
             "value_panels": padded_dim // PANEL,
             "threads": self._code.threads,
-            "scratch_width": padded_dim + min(length, window) + 4 * BLOCK,
+            "scratch_width": padded_dim + min(pages_per_seq * PAGE, metadata.window) + 4 * BLOCK,
         }
         inputs = {
             "scale": np.float32(scale),
             "qkv": qkv,
-            "query_start_loc": batch.query_start_loc,
-            "row_slots": batch.slots,
-            "positions": batch.positions,
+            "query_start_loc": metadata.query_start_loc,
+            "positions": metadata.positions,
+            "block_table": metadata.block_table,
             "old_keys": cache.keys,
             "old_values": cache.values,
         }
-        outputs = self._call(signatures.ATTEND, batch.num_seqs * heads, sizes, inputs)
+        outputs = self._call(signatures.ATTEND, metadata.num_seqs * heads, sizes, inputs)
         return outputs["out"].reshape(rows, -1), LayerCache(outputs["keys"], outputs["values"])
 
     def map_rows(self, function: Callable[..., Any], num_tokens: Array, *rows: Any) -> Any:
@@ -181,10 +202,10 @@ class CpuKernels:
         empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(jax.vmap(function), *rows))
         return jax.lax.fori_loop(0, num_tokens[0], fill_row, empty)
 
-    def _zeros(self, *shape: int) -> Array:
-        sizes = {"rows": math.prod(shape[:2]), "width": math.prod(shape[2:])}
+    def _allocate(self, shape: tuple[int, ...]) -> Array:
+        sizes = {"rows": shape[0], "width": math.prod(shape[1:])}
         # As a pure call, XLA would make one array and copy it.
-        return self._call(signatures.ZEROS, sizes["rows"], sizes, {}, has_side_effect=True)["y"].reshape(shape)
+        return self._call(signatures.ALLOCATE, 1, sizes, {}, has_side_effect=True)["y"].reshape(shape)
 
     def _quantize_activations(self, x: Array, storage: Storage, num_tokens: Array) -> tuple[Array, Array]:
         rows, inputs = x.shape

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from launcher.mesh.shapes import PAGE
 from launcher.model.kernels.cpu.target import BLOCK, PANEL, TILE_ROWS, panel_bytes
 from launcher.storage import STORAGES, Storage
 
@@ -93,22 +94,22 @@ QUANTIZE_ACTIVATIONS = Signature(
     outputs={"y": Buffer("int16", ("rows", "padded_inputs")), "scales": _floats("rows")},
 )
 
-ZEROS = Signature("zeros", sizes=("rows", "width"), inputs={}, outputs={"y": _floats("rows", "width")})
+ALLOCATE = Signature("allocate", sizes=("rows", "width"), inputs={}, outputs={"y": _floats("rows", "width")})
 
-_KEYS = _floats("slots", "heads", "key_panels", "head_dim", PANEL)
-_VALUES = _floats("slots", "heads", "value_panels", "length", PANEL)
+_KEYS = _floats("pages", "heads", PAGE // PANEL, "head_dim", PANEL)
+_VALUES = _floats("pages", "heads", "value_panels", PAGE, PANEL)
 ATTEND = Signature(
     "attend",
     sizes=(
-        *("rows", "slots", "boundaries", "heads", "head_dim", "padded_dim", "length", "window"),
-        *("key_panels", "value_panels", "threads", "scratch_width"),
+        *("rows", "max_seqs", "boundaries", "pages_per_seq", "pages", "window"),
+        *("heads", "head_dim", "padded_dim", "value_panels", "threads", "scratch_width"),
     ),
     inputs={
         "scale": _floats(),
         "qkv": _floats("rows", 3, "heads", "head_dim"),
         "query_start_loc": _ints("boundaries"),
-        "row_slots": _ints("rows"),
         "positions": _ints("rows"),
+        "block_table": _ints("max_seqs", "pages_per_seq"),
         "old_keys": _KEYS,
         "old_values": _VALUES,
     },
@@ -162,7 +163,7 @@ INTEGER_STORAGES = [storage for storage in STORAGES.values() if storage.group]
 SIGNATURES = (
     NORMALIZE,
     QUANTIZE_ACTIVATIONS,
-    ZEROS,
+    ALLOCATE,
     ATTEND,
     *map(linear, STORAGES.values()),
     *map(pack, FLOAT_STORAGES),

@@ -1,6 +1,5 @@
 """Each operation in JAX's own terms."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from launcher.mesh.shapes import PAGE
 from launcher.model.batch import Batch
 from launcher.model.kernels import ACTIVATIONS, Pieces
-from launcher.model.kernels.xla.attention import attend_in_place
+from launcher.model.kernels.xla.decode_attention import DecodeMetadata, decode_attention
+from launcher.model.kernels.xla.prefill_attention import PrefillMetadata, prefill_attention
 from launcher.model.kernels.xla.products import Arithmetic, dequantize
 from launcher.model.kv_cache import LayerCache
 from launcher.model.weights import LayerNorm, Linear
@@ -26,13 +27,13 @@ _EXACT = Arithmetic()
 class XlaKernels:
     """The `Kernels` for any device."""
 
-    spare_rows = 1
+    spare_rows = 8
+    is_dynamic = False
 
-    def __init__(self, arithmetic: Arithmetic = _EXACT, worth_a_branch: float = math.inf) -> None:
+    def __init__(self, arithmetic: Arithmetic = _EXACT) -> None:
         self._arithmetic = arithmetic
-        self._worth_a_branch = worth_a_branch
         self.cache_type = arithmetic.operand_type
-        self.identity = f"xla {arithmetic} {worth_a_branch}"
+        self.identity = f"xla {arithmetic}"
 
     def padded_outputs(self, outputs: int) -> int:
         return outputs
@@ -65,8 +66,9 @@ class XlaKernels:
             integers = high << 4 | low & 15
         return integers, scales
 
-    def empty_cache(self, slots: int, heads: int, length: int, head_dim: int) -> LayerCache:
-        return LayerCache(*[jnp.zeros((slots, heads, length, head_dim), self.cache_type)] * 2)
+    def empty_cache(self, pages: int, heads: int, head_dim: int) -> LayerCache:
+        zeros = jnp.zeros((pages, PAGE, heads, head_dim), self.cache_type)
+        return LayerCache(zeros, zeros)
 
     def look_up(self, table: Linear, columns: Array) -> Array:
         own = jax.tree.map(lambda part: part[..., columns], table.weight)
@@ -92,16 +94,21 @@ class XlaKernels:
         y = ACTIVATIONS[activation](y + layer.bias)
         return y if residual is None else y + residual
 
+    def attention_metadata(self, batch: Batch, block_table: Array, window: int) -> DecodeMetadata | PrefillMetadata:
+        assert batch.shape is not None
+        kind = PrefillMetadata if batch.shape.is_prefill else DecodeMetadata
+        return kind.of(batch, block_table, window, batch.shape)
+
     def attend(
-        self, qkv: Array, cache: LayerCache, batch: Batch, window: int, scale: float
+        self, qkv: Array, cache: LayerCache, metadata: DecodeMetadata | PrefillMetadata, scale: float
     ) -> tuple[Array, LayerCache]:
-        place = batch.slots, slice(None), batch.positions % cache.keys.shape[2]
-        new = qkv.astype(self.cache_type)
-        cache = LayerCache(
-            cache.keys.at[place].set(new[:, 1], mode="drop"), cache.values.at[place].set(new[:, 2], mode="drop")
-        )
-        mixed = attend_in_place(qkv[:, 0] * scale, cache, batch, window, self._arithmetic, self._worth_a_branch)
-        return mixed.reshape(len(qkv), -1), cache
+        queries = qkv[:, 0] * scale
+        cache = metadata.slots.store(cache, keys=qkv[:, 1], values=qkv[:, 2])
+        if isinstance(metadata, DecodeMetadata):
+            attended = decode_attention(queries, cache, metadata)
+        else:
+            attended = prefill_attention(queries, cache, metadata, self._arithmetic)
+        return attended.reshape(len(qkv), -1), cache
 
     def map_rows(self, function: Callable[..., Any], num_tokens: Array, *rows: Any) -> Any:
         return jax.vmap(function)(*rows)

@@ -27,6 +27,7 @@ class Arithmetic:
 
     native_types: tuple[str, ...] = ("bfloat16", "float16")  # that the device multiplies; integers take the first
     precision: str = "auto"
+    cudnn_head_dim: int = 0  # the largest head that cuDNN's fused attention takes on this device, if it has that
 
     @property
     def operand_type(self) -> str:
@@ -34,6 +35,10 @@ class Arithmetic:
         if self.precision == "auto":
             return "float32"
         return self.precision if self.precision in _TERMS else self.native_types[0]
+
+    def has_fused_attention(self, head_dim: int) -> bool:
+        """Whether cuDNN can attend at this precision. It takes only 16-bit types, so never at `auto`."""
+        return self.operand_type in self.native_types and head_dim <= self.cudnn_head_dim and head_dim % 8 == 0
 
     def product(self, x: Array, weight: Array) -> Array:
         """Float32 [rows, inputs] times [inputs, outputs] of any floating type."""

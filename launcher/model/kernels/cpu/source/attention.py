@@ -1,13 +1,14 @@
 """Causal attention that updates the cache in place and reads only the positions in view.
 
-An item is one head of one sequence. For a slot and head, keys are the packed matrix [head_dim, length] and values
-the packed matrix [length, head_dim], so both products use the linear layers' tile. Position p lies at p % length.
+An item is one head of one sequence. For a page and head, keys are the packed matrix [head_dim, PAGE] and values the
+packed matrix [PAGE, head_dim], so both products use the linear layers' tile.
 """
 
 from typing import Any
 
 import numpy as np
 
+from launcher.mesh.shapes import PAGE
 from launcher.model.kernels.cpu import signatures
 from launcher.model.kernels.cpu.source.arguments import job_reader
 from launcher.model.kernels.cpu.source.numba_internals import native
@@ -17,6 +18,7 @@ from launcher.model.kernels.cpu.target import BLOCK, PANEL, TILE_ROWS
 from launcher.storage import STORAGES
 
 _product = tile_product(STORAGES["float32"])
+assert PAGE == BLOCK  # so one tile scores one page
 _read_job = job_reader(signatures.ATTEND)
 _INPUT_BYTES = 4 * PANEL
 
@@ -49,33 +51,49 @@ def _exponentiate(address: int, count: int, scale: np.float32) -> np.float32:
 
 
 @native()
-def _store(args: Any, keys: int, values: int, query: int, position: int) -> None:
-    """Puts one token's key and value, which follow its query in qkv, into a head's cache."""
-    width = args.heads * args.head_dim
-    place = position % args.length
-    new = floats(query)
-    key = floats(keys + 4 * (place // PANEL * args.head_dim * PANEL + place % PANEL))
-    for feature in range(args.head_dim):
-        key[feature * PANEL] = new[width + feature]
-        floats(values)[(feature // PANEL * args.length + place) * PANEL + feature % PANEL] = new[2 * width + feature]
+def _keys_at(args: Any, table: int, head: int, position: int) -> int:
+    """The address of a head's keys in the page that holds a position. `table` is the sequence's block table."""
+    page = ints(table)[position // PAGE]
+    address: int = args.keys + 4 * (page * args.heads + head) * PAGE * args.head_dim
+    return address
 
 
 @native()
-def _attend_tile(args: Any, keys: int, values: int, queries: int, rows: int, position: int, sums: int) -> None:
+def _values_at(args: Any, table: int, head: int, position: int) -> int:
+    page = ints(table)[position // PAGE]
+    address: int = args.values + 4 * (page * args.heads + head) * PAGE * args.padded_dim
+    return address
+
+
+@native()
+def _store(args: Any, table: int, head: int, query: int, position: int) -> None:
+    """Puts one token's key and value, which follow its query in qkv, into the cache."""
+    width = args.heads * args.head_dim
+    place = position % PAGE
+    new = floats(query)
+    key = floats(_keys_at(args, table, head, position) + 4 * (place // PANEL * args.head_dim * PANEL + place % PANEL))
+    value = floats(_values_at(args, table, head, position) + place * _INPUT_BYTES)
+    for feature in range(args.head_dim):
+        key[feature * PANEL] = new[width + feature]
+        value[feature // PANEL * PAGE * PANEL + feature % PANEL] = new[2 * width + feature]
+
+
+@native()
+def _attend_tile(args: Any, table: int, head: int, queries: int, rows: int, position: int, sums: int) -> None:
     """Leaves in each row of `sums` a query's weighted sum of values, and after it the sum of the weights."""
-    head_dim, padded_dim, length = args.head_dim, args.padded_dim, args.length
+    head_dim, padded_dim = args.head_dim, args.padded_dim
     query_stride = 4 * 3 * args.heads * head_dim
     stride = 4 * args.scratch_width
     scores = sums + 4 * (padded_dim + BLOCK)
     oldest = max(0, position - args.window + 1)
     end = position + rows
-    base = oldest // BLOCK * BLOCK  # so that a query's sums do not depend on the tile that it falls in
+    base = oldest // PAGE * PAGE  # so that a query's sums do not depend on the tile that it falls in
     for row in range(rows):
         clear(sums + row * stride, padded_dim + 2 * BLOCK + end - base)
 
-    for start in range(base, end, BLOCK):
-        block = keys + 4 * (start % length) * head_dim
-        ahead = keys + 4 * ((start + BLOCK) % length) * head_dim if start + BLOCK < end else block
+    for start in range(base, end, PAGE):
+        block = _keys_at(args, table, head, start)
+        ahead = _keys_at(args, table, head, min(start + PAGE, end - 1))
         y = scores + 4 * (start - base)
         _product(rows, queries, query_stride, block, head_dim * _INPUT_BYTES, head_dim, y, stride, ahead, _INPUT_BYTES)
 
@@ -88,13 +106,14 @@ def _attend_tile(args: Any, keys: int, values: int, queries: int, rows: int, pos
         clear(weights + 4 * high, end - base - high)
 
     for column in range(0, padded_dim, BLOCK):
-        for start in range(base, end, BLOCK):
+        for start in range(base, end, PAGE):
             low = max(start, oldest)
-            depth = min(start + BLOCK, end) - low
-            block = values + 4 * column * length + low % length * _INPUT_BYTES
+            depth = min(start + PAGE, end) - low
+            block = _values_at(args, table, head, start) + 4 * column * PAGE + (low - start) * _INPUT_BYTES
+            ahead = _values_at(args, table, head, min(start + PAGE, end - 1)) + 4 * column * PAGE
             x = scores + 4 * (low - base)
             y = sums + 4 * column
-            _product(rows, x, stride, block, length * _INPUT_BYTES, depth, y, stride, block + 1024, _INPUT_BYTES)
+            _product(rows, x, stride, block, PAGE * _INPUT_BYTES, depth, y, stride, ahead, _INPUT_BYTES)
 
 
 def attend(job: int, first: int, last: int, thread: int) -> int:
@@ -106,16 +125,14 @@ def attend(job: int, first: int, last: int, thread: int) -> int:
     for item in range(first, last):
         sequence, head = item // heads, item % heads
         start, stop = query_start_loc[sequence], query_start_loc[sequence + 1]
-        owner = ints(args.row_slots)[start] * heads + head
-        keys = args.keys + 4 * owner * args.length * head_dim
-        values = args.values + 4 * owner * args.length * args.padded_dim
+        table = args.block_table + 4 * sequence * args.pages_per_seq
         for token in range(start, stop, TILE_ROWS):
             rows = min(TILE_ROWS, stop - token)
             position = ints(args.positions)[token]
             queries = args.qkv + token * query_stride + 4 * head * head_dim
             for row in range(rows):
-                _store(args, keys, values, queries + row * query_stride, position + row)
-            _attend_tile(args, keys, values, queries, rows, position, sums)
+                _store(args, table, head, queries + row * query_stride, position + row)
+            _attend_tile(args, table, head, queries, rows, position, sums)
             for row in range(rows):
                 own = floats(sums + 4 * row * args.scratch_width)
                 total = own[args.padded_dim]

@@ -1,7 +1,7 @@
 """The source of each kernel, lowered to LLVM assembly that runs without Numba."""
 
 from launcher.model.kernels.cpu import signatures
-from launcher.model.kernels.cpu.source import attention, dispatch, linear, norm, pack, quantize, zeros
+from launcher.model.kernels.cpu.source import allocate, attention, dispatch, linear, norm, pack, quantize
 from launcher.model.kernels.cpu.source.numba_internals import lower
 from launcher.model.kernels.cpu.source.primitives import Kernel
 from launcher.storage import STORAGES
@@ -11,7 +11,7 @@ def _kernels() -> dict[str, Kernel]:
     kernels: dict[str, Kernel] = {
         signatures.ATTEND.name: attention.attend,
         signatures.NORMALIZE.name: norm.normalize,
-        signatures.ZEROS.name: zeros.zeros,
+        signatures.ALLOCATE.name: allocate.allocate,
         signatures.QUANTIZE_ACTIVATIONS.name: quantize.quantize_activations,
     }
     for storage in STORAGES.values():
