@@ -12,6 +12,7 @@ BENCHMARKS = {
     "accuracy": ("peers.accuracy", "The distance from transformers' numbers, and what int8 and int4 cost"),
     "chart": ("peers.chart", "Draws docs/speed.svg from the tables that compare made"),
     "bandwidth": ("standalone.bandwidth", "How near the memory's bandwidth large models decode"),
+    "paging": ("standalone.paging", "What a step costs on a large server, and the memory that pages save"),
     "overheads": ("standalone.overheads", "The cost of sampling, of streaming and of the very first run"),
     "commands": ("standalone.commands", "Each command's time and memory, and their growth at ten times the size"),
     "startup": ("standalone.startup", "The time of --help, doctor and device discovery"),
@@ -20,7 +21,7 @@ BENCHMARKS = {
     "planner": ("standalone.planner", "The memory estimate's error, and the planner's speed"),
     "soak": ("standalone.soak", "The server's results and memory under ten minutes of mixed load"),
     "gpu": ("gpu.run", "An NVIDIA card's reports, numbers and speed, beside transformers"),
-    "gpu-compiled": ("gpu.compiled", "XLA's buffers for an absent NVIDIA card, beside the memory estimate"),
+    "gpu-compiled": ("gpu.compiled", "The kernels, memory and compile time of the programs for an absent NVIDIA card"),
 }
 
 

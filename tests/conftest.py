@@ -23,6 +23,7 @@ import jax  # noqa: E402, F401 - launcher.load leaves the settings of an importe
 
 import launcher  # noqa: E402
 from tests.hosts import MockHost  # noqa: E402
+from tests.network import two_hosts  # noqa: E402, F401 - a fixture
 from tests.storage import storage  # noqa: E402, F401 - a fixture
 from tests.tiny import make_tiny  # noqa: E402
 

@@ -20,9 +20,12 @@ class Server:
     def url(self):
         return f"http://127.0.0.1:{self.port}"
 
+    def connect(self):
+        return HTTPConnection("127.0.0.1", self.port, timeout=120)
+
     def send(self, path, body=None, **headers):
         """The connection, before its response is read."""
-        connection = HTTPConnection("127.0.0.1", self.port, timeout=120)
+        connection = self.connect()
         content = json.dumps(body) if isinstance(body, dict) else body
         connection.request("GET" if body is None else "POST", path, content, headers)
         return connection

@@ -22,12 +22,10 @@ SHAPES = {"gpt-neo-1.3b": np.float32, "gpt-j-6b": ml_dtypes.bfloat16}  # the typ
 def measure(model: Any, work: Work, length: int, limits: Limits) -> str:
     processor = model.input_processor(SamplingParams(max_new_tokens=64, temperature=0, no_speculation=True))
     sequence = model.new_sequence([1] * length, 0, processor)
-    scheduler = model.scheduler(work)
-    scheduler.admit(sequence)
-    scheduler.step()
-    sequence.cached = max(sequence.cached, length - 1)  # skips minutes of prefill: the cache's values change no timing
+    engine = model.engine(work)
+    engine.scheduler.add(sequence)
     while sequence.new_tokens < 2:
-        scheduler.step()
+        engine.step()
     rates = []
     bandwidths = []
     for _ in range(ROUNDS):  # in turns, since a shared machine's bandwidth drifts
@@ -35,7 +33,7 @@ def measure(model: Any, work: Work, length: int, limits: Limits) -> str:
         before = sequence.new_tokens
         started = time.perf_counter()
         while sequence.new_tokens < before + TOKENS:
-            scheduler.step()
+            engine.step()
         rates.append((sequence.new_tokens - before) / (time.perf_counter() - started))
     rate = median(rates)
     bandwidth = median(bandwidths)

@@ -1,37 +1,22 @@
 """What the compiled step does on a mesh, and runs on several processes."""
 
 import contextlib
-import os
 import re
-import shutil
 import signal
-import socket
 import subprocess
 from collections import Counter
 
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AbstractMesh, NamedSharding
-from jax.sharding import PartitionSpec as P
 
 import launcher
-from launcher.config.dialects import bundled_configs, read_config
-from launcher.engine.executor import Executor
-from launcher.engine.sampler import SamplerStages, SamplingMetadata
 from launcher.loader.placement import Placement
 from launcher.loader.weights import WeightLoader
-from launcher.mesh.axes import shard_size
-from launcher.mesh.shapes import WorkShape
-from launcher.model.batch import Batch
 from launcher.model.kernels.xla.calls import XlaKernels
-from launcher.model.kv_cache import LayerCache
-from launcher.model.transformer import Transformer
-from launcher.model.weights import Attention, Embedding, Layer, LayerNorm, Linear, Mlp, Weights
 from launcher.options import ModelOptions, RunOptions
 from launcher.preflight.stages import Preflight
 from launcher.runtime.process_group import ProcessGroup
-from launcher.storage import STORAGES
 from tests.command import LAUNCH, environment, launch, records, write_lines
 from tests.tiny import FAMILIES, make_tiny, random_prompts
 
@@ -45,8 +30,11 @@ def test_a_step_sums_each_branch_once_and_gathers_only_logits(tmp_path, kernels,
     model = launcher.load(make_tiny(tmp_path, family, layers=3, vocab=264), devices="cpu:8", mesh="data:2,model:4")
     model.generate([[1, 2, 3]], max_new_tokens=2)
     texts = {key[0]: program.as_text() for key, program in model.executor.programs.compiled.items()}
-    sums = 1 + 3 * (1 if family == "gptj" else 2)  # the embedding's, and the layers'
-    for program, expected in {"step": (sums, 0), "sample": (0, 1), "decode_steps": (sums, 1)}.items():
+    sums = 3 * (1 if family == "gptj" else 2)
+    expected_counts = {"embed": (1, 0), "layers": (sums, 0), "logits": (0, 1), "sample": (0, 0)}
+    if kernels == "numba":
+        expected_counts["decode"] = (1 + sums, 1)
+    for program, expected in expected_counts.items():
         found = COLLECTIVE.findall(texts[program])
         assert Counter(kind for _, kind in found) == Counter(
             dict(zip(["all-reduce", "all-gather"], expected, strict=True))
@@ -54,79 +42,7 @@ def test_a_step_sums_each_branch_once_and_gathers_only_logits(tmp_path, kernels,
         assert all(
             re.match(r"f32\[\d+,48\]" if kind == "all-reduce" else r"f32\[(1|16),512\]", shape) for shape, kind in found
         )
-        assert ("launch_cpu" in texts[program]) == (kernels == "numba")
-
-
-@pytest.mark.parametrize(("platform", "data", "shards"), [("tpu", 4, 8), ("tpu", 1, 32), ("cuda", 1, 1)])
-@pytest.mark.parametrize("rows", [4, 256])
-def test_gpt_j_6b_lowers_for_accelerators(platform, data, shards, rows):
-    spec, mesh, slots = (
-        read_config(bundled_configs()["gpt-j-6b"]).spec,
-        AbstractMesh((data, shards), ("data", "model")),
-        4,
-    )
-    heads = -(-spec.heads // shards)
-
-    def array(split, *shape, dtype=np.float32):
-        whole = [size * mesh.shape[axis] for size, axis in zip(shape, split, strict=False)]
-        return jax.ShapeDtypeStruct((*whole, *shape[len(split) :]), dtype, sharding=NamedSharding(mesh, P(*split)))
-
-    def linear(inputs, outputs):
-        weight = array(["model"], inputs, outputs, dtype=jax.numpy.bfloat16)
-        return Linear(weight, array(["model"], outputs), outputs, STORAGES["bfloat16"])
-
-    norm, hidden, table = (
-        LayerNorm(*[array(["model"], 4096)] * 2),
-        16384 // shards,
-        Embedding(linear(4096, shard_size(spec, "vocab", shards))),
-    )
-    attention = Attention(norm, linear(4096, 3 * heads * 256), linear(heads * 256, 4096), None)
-    layer = Layer(None, attention, Mlp(None, linear(4096, hidden), linear(hidden, 4096), None))
-    weights = Weights(table, None, None, array(["model"], 2, 2048, 32), [layer] * 28, norm, table)
-    cache = [LayerCache(*[array(["data", "model"], slots, heads, 2048, 256)] * 2)] * 28
-    batch = Batch(*(array(["data"], size, dtype=np.int32) for size in (rows, rows, rows, slots + 1, 1, rows, 1)))
-    executor = Executor(Transformer(spec, XlaKernels(worth_a_branch=0)), weights, mesh, 50257)
-    jitted, arguments = executor.jitted_step(WorkShape(slots, 2048)), (weights, cache, batch)
-    if rows == slots:
-        per_row, key = array(["data"], rows), array(["data"], rows, 2, dtype=np.uint32)
-        settings = SamplingMetadata(batch.tokens, temperature=per_row, key=key, top_k=per_row, top_p=per_row)
-        jitted = executor.jitted_decode_steps(SamplerStages(False, True, True, True, False, True, True))
-        arguments += (settings, batch.num_seqs)
-    module = jax.export.export(jitted, platforms=[platform])(*arguments)
-    assert (module.platforms, module.nr_devices) == ((platform,), data * shards)
-    assert module.out_avals[-1].shape[0] == data * slots
-    assert "custom_call @launch_cpu" not in module.mlir_module()
-    # No matrix is widened (256 is the tokens looked up), and no float32 product is left to TensorFloat.
-    assert not re.search(r"stablehlo\.convert.*<4096x(?!256x)\d{3,}xbf16>\) ->", module.mlir_module())
-    products = re.findall(r"stablehlo\.dot_general.*", module.mlir_module())
-    assert all("HIGHEST" in line or line.count("xbf16>") == 2 for line in products) and len(products) > 4
-
-
-@pytest.fixture
-def two_hosts():
-    """The words that start a command on each host, and the coordinator's address. As root, each has its own network."""
-    names = [f"launch{os.getpid()}{end}" for end in "ab"]
-    if (
-        not shutil.which("ip")
-        or subprocess.run(["ip", "netns", "add", names[0]], capture_output=True, check=False).returncode
-    ):
-        with socket.create_server(("127.0.0.1", 0)) as spare:
-            port = spare.getsockname()[1]
-        yield [[], []], f"127.0.0.1:{port}"
-        return
-    try:
-        commands = [f"netns add {names[1]}", f"-n {names[0]} link add wire type veth peer name wire netns {names[1]}"]
-        for number, name in enumerate(names, 1):
-            commands += [
-                f"-n {name} {rest}"
-                for rest in (f"addr add 10.77.0.{number}/24 dev wire", "link set wire up", "link set lo up")
-            ]
-        for command in commands:
-            subprocess.run(["ip", *command.split()], check=True)
-        yield [["ip", "netns", "exec", name] for name in names], "10.77.0.1:8476"
-    finally:
-        for name in names:
-            subprocess.run(["ip", "netns", "delete", name], check=False)
+        assert ("launch_cpu" in texts[program]) == (kernels == "numba" and program not in ("embed", "sample"))
 
 
 @pytest.fixture

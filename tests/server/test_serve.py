@@ -122,7 +122,7 @@ def test_a_writer_pays_only_for_what_is_new(complete):
     (text,) = random_prompts(2, [500])
     first = complete(text, extra_body={"ignore_eos": True})
     second = complete([*text, *first.choices[0].token_ids, 1, 2])
-    assert [each.usage.prompt_tokens_details.cached_tokens for each in (first, second)] == [0, 515]
+    assert [each.usage.prompt_tokens_details.cached_tokens for each in (first, second)] == [0, 512]
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -7,6 +7,8 @@ function say(message, isError = false) {
   element("status").textContent = message;
   element("status").classList.toggle("error", isError);
 }
+// The server then reuses this page's earlier text, whichever connection the browser takes.
+const cacheKey = crypto.getRandomValues(new Uint32Array(4)).join("-");
 
 async function call(path, options = {}) {
   const headers = { Authorization: `Bearer ${element("key").value}`, "Content-Type": "application/json" };
@@ -79,7 +81,8 @@ function setRunning(controller) {
 async function continueText() {
   const filled = [...new FormData(element("settings"))].filter(([, value]) => value !== "");
   const settings = Object.fromEntries(filled.map(([name, value]) => [name, Number(value)]));
-  const body = JSON.stringify({ ...settings, prompt: text.value, stream: true, logprobs: 5, truncate: true });
+  const fixed = { stream: true, logprobs: 5, truncate: true, prompt_cache_key: cacheKey };
+  const body = JSON.stringify({ ...settings, ...fixed, prompt: text.value });
   const started = performance.now();
   setRunning(new AbortController());
   element("tokens").replaceChildren();
