@@ -1,14 +1,14 @@
 // Text from the user or the model reaches the page only through textContent and value.
 const element = (id) => document.getElementById(id);
 const text = element("text");
+// The server then reuses this page's earlier text, whichever connection the browser takes.
+const cacheKey = crypto.getRandomValues(new Uint32Array(4)).join("-");
 let running = null;
 
 function say(message, isError = false) {
   element("status").textContent = message;
   element("status").classList.toggle("error", isError);
 }
-// The server then reuses this page's earlier text, whichever connection the browser takes.
-const cacheKey = crypto.getRandomValues(new Uint32Array(4)).join("-");
 
 async function call(path, options = {}) {
   const headers = { Authorization: `Bearer ${element("key").value}`, "Content-Type": "application/json" };
