@@ -11,8 +11,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tests.reference import numpy_model
 
+# make_tiny also takes "gpt_neox" and "codegen", from which the tests that loop over these would learn nothing more.
 FAMILIES = ("gpt2", "gpt_neo", "gptj")
-DESCENDANTS = ("gpt_neox", "codegen")  # apart, since most tests that loop over the families would learn nothing more
 MERGES = [("t", "h"), ("th", "e"), ("Ġ", "the"), ("i", "n"), ("Ġ", "a")]
 END = 256 + len(MERGES)
 TOKENS = END + 1

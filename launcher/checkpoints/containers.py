@@ -48,6 +48,13 @@ class Checkpoint:
         return None
 
     @property
+    def recorded_heads(self) -> int | None:
+        """The number of attention heads, if the files record it."""
+        if self.folder_format and self.folder_format.read_heads and isinstance(self.folder, PlainFolder):
+            return self.folder_format.read_heads(self.folder.path, self.files)
+        return None
+
+    @property
     def implies_gpt2_tokens(self) -> bool:
         return self.folder_format is not None and self.folder_format.implies_gpt2_tokens
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from launcher.checkpoints import training_runs
 from launcher.checkpoints.containers import USUAL_NAMES, Checkpoint, is_recognised
 from launcher.checkpoints.folders import Folder, HubFolder, PlainFolder
-from launcher.checkpoints.formats import orbax, tf_bundle, tf_names, torch_split
+from launcher.checkpoints.formats import gpt_neox_ranks, orbax, tf_bundle, tf_names, torch_split
 from launcher.checkpoints.formats.base import FolderFormat
 from launcher.checkpoints.formats.table import FILE_FORMATS, FOLDER_FORMATS
 from launcher.checkpoints.remote import AnyPath, children_of
@@ -97,8 +97,10 @@ def usual_files(folder: Folder) -> list[Checkpoint]:
 
 def _named_by_file(file: AnyPath) -> list[Checkpoint]:
     """The checkpoints that a file stands for. People name a bundle by any of its files, or by the pointer beside it."""
-    if file.name == tf_names.POINTER and (beside := _checkpoints_in(file.parent)):
+    if file.name in (tf_names.POINTER, training_runs.LATEST) and (beside := _checkpoints_in(file.parent)):
         return beside
+    if gpt_neox_ranks.is_part(file.name) and gpt_neox_ranks.recognises(file.parent):
+        return _checkpoints_in(file.parent)
     if index := tf_names.index_of(file.name):
         return [_bundle(file.parent, index)]
     return [Checkpoint(PlainFolder(file.parent), file.name)]
@@ -133,7 +135,7 @@ def _checkpoints_in(folder: AnyPath) -> list[Checkpoint]:
         return usual
     for folder_format in FOLDER_FORMATS:
         if any(map(folder_format.marks, names)) or folder_format.recognises(folder):
-            return [Checkpoint(plain, "", folder_format)]
+            return [Checkpoint(plain, "", folder_format, training_runs.global_step_of(folder))]
     if indices := tf_names.indices_in(folder, names):
         bundles = [_bundle(folder, index) for index in indices]
         # A bundle with no step is what a run started from, as OpenAI's model.ckpt is.

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from launcher.checkpoints import gpt_neox_runs
 from launcher.checkpoints.adapters.adapter import Adapter
 from launcher.checkpoints.containers import Checkpoint, is_weight_file
 from launcher.checkpoints.folders import Folder, HubFolder, PlainFolder, is_hub_id
@@ -13,7 +14,7 @@ from launcher.checkpoints.formats import tf_bundle
 from launcher.checkpoints.remote import AnyPath, RemotePath
 from launcher.checkpoints.search import NoWeights, has_weights, pick_checkpoint, step_of
 from launcher.checkpoints.training_runs import run_folders
-from launcher.config import huggingface
+from launcher.config import gpt_neox, huggingface
 from launcher.config.dialects import UnknownDialect, bundled_configs, read_config
 from launcher.config.fields import Config
 from launcher.errors import InputError, Option, Part, brief, suggest
@@ -72,7 +73,8 @@ def find_source(options: ModelOptions, named: Place, found: Config | None, *, lo
     place = _weights_place(options, named, config, local_only)
     checkpoint = pick_checkpoint(place, options.step)
     folders = _folders_around(checkpoint)
-    saved = _saved_config(checkpoint, folders, may_be_unknown=config is not None)
+    saved = gpt_neox_runs.saved_config(checkpoint, folders, is_needed=found is None)
+    saved = saved or _saved_config(checkpoint, folders, may_be_unknown=config is not None)
     if options.checkpoint is not None:
         config = found
     elif config is None and _is_carried(saved, checkpoint):
@@ -201,6 +203,8 @@ def locate_config(options: ModelOptions) -> Place:
     # A model saved in ./gpt2 wins over the bundled name, lest the base model stand in for it.
     if text.lower() in bundled and not (Path(text).is_dir() and has_weights(Path(text))):
         return bundled[text.lower()]
+    if files := gpt_neox_runs.named_files(text):
+        return files[0]
     if not os.path.exists(os.path.expanduser(text)) and "/" not in text:
         raise InputError(
             Option("config"),
@@ -213,6 +217,8 @@ def locate_config(options: ModelOptions) -> Place:
 
 def _own_weights(config: Config, revision: str | None, local_only: bool) -> Place:
     """Where the weights that a config names lie."""
+    if config.dialect == gpt_neox.NAME:
+        return gpt_neox_runs.weights_of(config)
     folder: AnyPath = config.path.parent
     named = config.checkpoint
     if named is None:

@@ -145,6 +145,16 @@ def joined(parts: Sequence[Tensor], axis: int) -> Tensor:
     return Tensor(parts[0].file, shape, dtype, fetch, parts[0].quantized_bits)
 
 
+def summed(parts: Sequence[Tensor], divisor: int = 1) -> Tensor:
+    """The sum of tensors over a divisor, in float32."""
+
+    def read(box: Box) -> np.ndarray:
+        terms = [part[box].read().astype(np.float64) for part in parts]  # so that the result is rounded once
+        return np.asarray(np.sum(terms, 0) / divisor, np.float32)
+
+    return sliceable(parts[0].file, parts[0].shape, np.float32, read)
+
+
 def rounded(array: np.ndarray, dtype: str, name: str) -> np.ndarray:
     """An array in another type. `name` is for the refusal of values that overflow it."""
     try:

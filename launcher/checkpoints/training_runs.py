@@ -1,4 +1,4 @@
-"""Finds the steps in the run folders of Lightning, DeepSpeed, build-nanogpt, llm.c and hand-written loops."""
+"""Finds the steps in the run folders of Lightning, DeepSpeed, gpt-neox, build-nanogpt, llm.c and hand-written loops."""
 
 import logging
 import re
@@ -6,10 +6,12 @@ from dataclasses import replace
 
 from launcher.checkpoints.containers import Checkpoint
 from launcher.checkpoints.folders import PlainFolder
+from launcher.checkpoints.formats import gpt_neox_ranks
 from launcher.checkpoints.remote import AnyPath, children_of
 
 log = logging.getLogger(__name__)
 
+LATEST = "latest"  # DeepSpeed's text file, which names a step's folder
 _MODEL_STATES = "_model_states.pt"
 _DEEPSPEED_FILES = ("mp_rank_00_model_states.pt", "zero_pp_rank_0_mp_rank_00_model_states.pt")
 _DEEPSPEED_STEP = re.compile(r"global_step([0-9]{1,18})")
@@ -44,10 +46,17 @@ def _newest_first(steps: list[Checkpoint]) -> list[Checkpoint]:
     return sorted(steps, key=lambda each: each.step or 0, reverse=True)
 
 
+def global_step_of(folder: AnyPath) -> int | None:
+    """The step in the name of a folder that DeepSpeed saved, or None."""
+    match = _DEEPSPEED_STEP.fullmatch(folder.name)
+    return int(match[1]) if match else None
+
+
 def run_folders(folder: AnyPath, name: str) -> list[AnyPath]:
     """The folders above a weight file's own that belong to its run, nearest first."""
     above = []
-    if name.endswith(_MODEL_STATES):  # its folder has any name that the trainer chose
+    # A rank's file may lie in a folder of any name that the trainer chose.
+    if name.endswith(_MODEL_STATES) or global_step_of(folder) is not None:
         folder = folder.parent
         above.append(folder)
     if name.endswith((_MODEL_STATES, ".ckpt")):
@@ -63,7 +72,7 @@ def _deepspeed(folder: AnyPath, children: list[AnyPath]) -> list[Checkpoint]:
         return _deepspeed_step(folder)
     steps = [each for child in children if _DEEPSPEED_STEP.fullmatch(child.name) for each in _deepspeed_step(child)]
     steps = _newest_first(steps)
-    tag = _latest_tag(by_name["latest"]) if "latest" in by_name else ""
+    tag = _latest_tag(by_name[LATEST]) if LATEST in by_name else ""
     if tag not in by_name:
         return steps
     latest = [replace(each, step=None) for each in _deepspeed_step(by_name[tag])]
@@ -73,9 +82,10 @@ def _deepspeed(folder: AnyPath, children: list[AnyPath]) -> list[Checkpoint]:
 
 def _deepspeed_step(folder: AnyPath) -> list[Checkpoint]:
     plain = PlainFolder(folder)
+    step = global_step_of(folder)
+    if gpt_neox_ranks.recognises(folder):
+        return [Checkpoint(plain, "", gpt_neox_ranks.FORMAT, step)]
     name = plain.first_of(*_DEEPSPEED_FILES)
-    match = _DEEPSPEED_STEP.fullmatch(folder.name)
-    step = int(match[1]) if match else None
     return [Checkpoint(plain, name, step=step)] if name else []
 
 

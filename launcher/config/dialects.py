@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any, Protocol
 
-from launcher.config import finetuneanon, gpt_neo, huggingface, mesh_transformer_jax, native, openai
+from launcher.config import finetuneanon, gpt_neo, gpt_neox, huggingface, mesh_transformer_jax, native, openai
 from launcher.config.fields import Config, Fields
-from launcher.config.files import MOST_CONFIG_BYTES, read_mapping
+from launcher.config.files import MOST_CONFIG_BYTES, RepeatedKey, read_mapping
 from launcher.errors import InputError
 from launcher.spec import UnevenHeads
 
@@ -28,6 +28,7 @@ DIALECTS: tuple[Dialect, ...] = (
     gpt_neo,
     mesh_transformer_jax,
     openai,
+    gpt_neox,
 )
 BUNDLED = Path(__file__).with_name("bundled")
 
@@ -42,14 +43,30 @@ def bundled_configs() -> dict[str, Path]:
 
 def read_config(path: Any) -> Config:
     """The config in a file of any dialect. `path` is a Path, or a remote file that acts as one."""
-    fields = Fields(read_mapping(path, MOST_CONFIG_BYTES))
+    return config_of(path, read_fields(path), str(path))
+
+
+def read_fields(path: Any) -> Fields:
+    """A config file's keys. Only gpt-neox's may repeat one: that tool takes the last."""
+    try:
+        return Fields(read_mapping(path, MOST_CONFIG_BYTES))
+    except RepeatedKey:
+        if path.is_file():  # a pipe cannot be read again
+            fields = Fields(read_mapping(path, MOST_CONFIG_BYTES, last_key_wins=True))
+            if gpt_neox.recognises(fields):
+                return fields
+        raise
+
+
+def config_of(path: Any, fields: Fields, label: str) -> Config:
+    """The config that a file's keys describe. `label` starts each error."""
     try:
         return _dialect_of(path, fields).read(path, fields)
     except UnevenHeads as error:
         fix = f" Correct {fields.name_of('width')} or {fields.name_of('heads')}."
-        raise InputError(f"{path}: ", *error.parts, fix) from None
+        raise InputError(f"{label}: ", *error.parts, fix) from None
     except InputError as error:
-        raise type(error)(f"{path}: ", *error.parts) from None
+        raise type(error)(f"{label}: ", *error.parts) from None
 
 
 def _dialect_of(path: Any, fields: Fields) -> Dialect:
@@ -60,5 +77,6 @@ def _dialect_of(path: Any, fields: Fields) -> Dialect:
         return native  # whose reader names the key that is misspelled or missing
     raise UnknownDialect(
         "this is not a config of Hugging Face (model_type), gpt-neo or OpenAI (n_vocab and n_embd), "
-        "mesh-transformer-jax (d_model) or launch (family). Describe the model as docs/configs.md shows."
+        "mesh-transformer-jax (d_model), gpt-neox (num_layers and hidden_size) or launch (family). Describe the "
+        "model as docs/configs.md shows."
     )

@@ -141,6 +141,9 @@ class Config:
     checkpoint_may_start_from_cwd: bool = False  # for a tool that has no hub ids, and opens paths from where it runs
     revision: str | None = None
     tokenizer: str | None = None
+    vocab_file: str | None = None  # the training run's tokenizer, as a path from wherever that run started
+    merges_file: str | None = None  # its merges, if they are in a file of their own
+    merged_paths: tuple[Any, ...] = ()  # the other files that make up this config
     implies_gpt2_tokens: bool = False  # for when no tokenizer lies with the weights
     stored_bytes: int = 4  # of a weight, for planning without the checkpoint
     quantized_bits: int | None = None  # of the stored matrices, likewise

@@ -11,14 +11,19 @@ from launcher.errors import InputError, Option, Part, brief
 MOST_CONFIG_BYTES = 1 << 20
 
 
-def read_mapping(path: Any, most_bytes: int) -> dict[str, Any]:
+class RepeatedKey(InputError):
+    """A YAML file gives a key twice."""
+
+
+def read_mapping(path: Any, most_bytes: int, *, last_key_wins: bool = False) -> dict[str, Any]:
     """The keys and values of a JSON or YAML file."""
+    loader = _AliasRefusingLoader if last_key_wins else _StrictLoader
     try:
         with path.open("rb") as file:
             content = file.read(most_bytes + 1)
         _require_text(content, most_bytes)
         is_json = path.suffix.lower() == ".json"
-        values = json.loads(content) if is_json else yaml.load(content, _StrictLoader)
+        values = json.loads(content) if is_json else yaml.load(content, loader)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from None
     except RecursionError:
@@ -26,7 +31,8 @@ def read_mapping(path: Any, most_bytes: int) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
         pasted = " It has no-break spaces: type plain ones." if "\xa0".encode() in content else ""
-        raise InputError(f"{path}{line} is not valid YAML: {error.problem}.{pasted}") from None
+        kind = RepeatedKey if isinstance(error, _RepeatedKeyError) else InputError
+        raise kind(f"{path}{line} is not valid YAML: {error.problem}.{pasted}") from None
     except json.JSONDecodeError as error:
         raise InputError(
             f"{path} line {error.lineno} is not valid JSON: {error.msg.lower()} at column {error.colno}. "
@@ -58,18 +64,26 @@ def _require_text(content: bytes, most_bytes: int) -> None:
         raise InputError("it is empty.")
 
 
-class _StrictLoader(yaml.SafeLoader):
-    """Refuses aliases, which can expand without bound, and repeated keys, of which YAML would keep the last."""
+class _RepeatedKeyError(yaml.MarkedYAMLError):
+    pass
+
+
+class _AliasRefusingLoader(yaml.SafeLoader):
+    """Refuses aliases, which can expand without bound."""
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         if self.check_event(yaml.AliasEvent):
             raise yaml.MarkedYAMLError(problem="write this alias out in full", problem_mark=self.get_mark())
         return super().compose_node(parent, index)
 
+
+class _StrictLoader(_AliasRefusingLoader):
+    """Also refuses repeated keys, of which YAML would keep the last."""
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         seen = set()
         for key, _ in node.value:
             if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"{brief(key.value)} is given twice", problem_mark=key.start_mark)
+                raise _RepeatedKeyError(problem=f"{brief(key.value)} is given twice", problem_mark=key.start_mark)
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)

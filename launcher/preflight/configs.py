@@ -26,6 +26,7 @@ def agreed_spec(source: Source) -> ModelSpec:
     """The model that the configs describe, once nothing beside the weights contradicts it."""
     if source.saved_config:
         _require_agreement(source.config, source.saved_config)
+    _require_recorded_heads(source)
     _refuse_repository_config(source)
     if source.config.spec.family == "codegen":
         return replace(source.config.spec, qkv_cores=_stated_cores(source))
@@ -59,6 +60,16 @@ def _require_agreement(config: Config, saved: Config) -> None:
             "Give the checkpoint itself as ",
             Option("config"),
             ", or correct the config that is wrong.",
+        )
+
+
+def _require_recorded_heads(source: Source) -> None:
+    config = source.config
+    recorded = source.checkpoint.recorded_heads
+    if recorded not in (None, config.spec.heads):
+        raise InputError(
+            f"{config.path} says {config.spec.heads} heads, but {source.checkpoint} records that it was trained with "
+            f"{recorded}. Use the config that these weights were made with."
         )
 
 

@@ -12,6 +12,7 @@ from launcher.config.generation import GENERATION_CONFIG
 from launcher.errors import InputError
 from launcher.preflight.stages import Preflight
 from launcher.tokenizer.loading import TOKENIZER_FILES
+from launcher.tokenizer.training_run import training_files
 from launcher.util.atomic_write import start_of
 
 _NAMES = (*CONFIG_NAMES, GENERATION_CONFIG, *TOKENIZER_FILES, *ADAPTER_FILES, "checkpoint", "meta.json")
@@ -30,7 +31,10 @@ def refuse_model_file(output: Path, preflight: Preflight) -> None:
 
 def model_files(preflight: Preflight) -> Iterator[Path]:
     """The model's files that are on this machine."""
-    paths = [preflight.config.path]
+    configs = preflight.source.configs if preflight.has_source else []
+    paths = [path for config in (preflight.config, *configs) for path in (config.path, *config.merged_paths)]
+    if preflight.has_source:
+        paths += training_files(preflight.source)
     if preflight.model.tokenizer:
         paths.append(Path(preflight.model.tokenizer).expanduser())
     if preflight.has_source and preflight.source.checkpoint.is_downloaded():

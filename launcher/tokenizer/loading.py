@@ -60,8 +60,13 @@ def tokenizer_in(folder: Folder, settings_folder: Folder | None = None) -> Saved
     return read_tokenizer(folder, name, settings_folder) if name else None
 
 
-def read_tokenizer(folder: Folder, name: str, settings_folder: Folder | None = None) -> SavedTokenizer:
-    """The tokenizer in a file. Its settings are by default those beside it, if it has one of transformers' names."""
+def read_tokenizer(
+    folder: Folder, name: str, settings_folder: Folder | None = None, merges: AnyPath | None = None
+) -> SavedTokenizer:
+    """The tokenizer in a file. Its settings are by default those beside it, if it has one of transformers' names.
+
+    With `merges`, the file is a vocabulary of any name.
+    """
     path = folder.file(name)
     beside = settings_folder or folder
     has_settings = settings_folder or (name in VOCABULARY_FILES and name != CHARACTER_TABLE)
@@ -70,8 +75,8 @@ def read_tokenizer(folder: Folder, name: str, settings_folder: Folder | None = N
         if name.endswith(".model"):
             pieces = SentencePieceTokenizer(_content(path), settings)
             return SavedTokenizer(pieces, pieces.settings, beside)
-        if name in MERGES_OF:
-            tokenizer = _from_vocabulary(folder, path, settings)
+        if merges or name in MERGES_OF:
+            tokenizer = _from_vocabulary(folder, path, settings, merges)
         elif name == WORDPIECE_FILE:
             tokenizer, settings = from_wordpiece(_text(path), settings)
         elif name.endswith(".pkl"):
@@ -145,7 +150,9 @@ def count_real_tokens(tokenizer: AnyTokenizer) -> int:
     return count
 
 
-def _from_vocabulary(folder: Folder, path: AnyPath, settings: TokenizerSettings) -> Tokenizer:
+def _from_vocabulary(
+    folder: Folder, path: AnyPath, settings: TokenizerSettings, merges_file: AnyPath | None
+) -> Tokenizer:
     kind = settings.values.get("tokenizer_class") or "GPT2"
     if not kind.startswith(LIKE_GPT2):
         raise InputError(
@@ -153,7 +160,7 @@ def _from_vocabulary(folder: Folder, path: AnyPath, settings: TokenizerSettings)
             "transformers' AutoTokenizer, and save it again."
         )
     vocabulary = json.loads(_text(path))
-    merges_file = folder.file(MERGES_OF[path.name])
+    merges_file = merges_file or folder.file(MERGES_OF[path.name])
     lines = _text(merges_file).split("\n")
     merges = [line.partition(" ")[::2] for line in lines if line and not line.startswith("#version")]
     if lost := _first_unmade_token(vocabulary, merges, settings.added_texts()):

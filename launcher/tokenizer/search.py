@@ -18,6 +18,7 @@ from launcher.tokenizer.loading import (
     tokenizer_in,
 )
 from launcher.tokenizer.settings import END_OF_TEXT, SETTINGS_FILES, start_tokens
+from launcher.tokenizer.training_run import training_files
 from launcher.tokenizer.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,9 @@ def find_tokenizer(source: Source, size: int) -> SavedTokenizer | None:
     if carried := carried_tokenizer(source.checkpoint):
         _require_own_table(source, carried, size)
         return carried
+    if files := training_files(source):
+        vocabulary, *merges = files
+        return read_tokenizer(PlainFolder(vocabulary.parent), vocabulary.name, merges=next(iter(merges), None))
     folders = _tokenizer_folders(source)
     for folder in folders:
         if beside := tokenizer_in(folder):
@@ -110,7 +114,8 @@ def _end_tokens(source: Source, saved: SavedTokenizer | None, own: GenerationCon
         return own.end_tokens or ()
     stated = next((tokens for tokens in (own.end_tokens, *in_configs) if tokens is not None), _GPT2_END)
     if saved is None:
-        return stated
+        is_unknown = source.config.spec.family == "gpt-neox" and not _always_used_gpt2(source, _GPT2_TOKENS)
+        return () if is_unknown and stated == _GPT2_END else stated  # in NeoX's tokenizer, that id is a run of spaces
     # transformers writes GPT-2's id by default, and a fine-tune that adds an end token keeps its base's config.
     stock = saved.tokenizer.token_to_id(END_OF_TEXT)
     if stated not in (_GPT2_END, (stock,)):

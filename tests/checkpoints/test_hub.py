@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -17,11 +18,14 @@ COMMIT = "c0ffee00" * 5
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append((self.command, self.path))
+        repository = self.server.repository
         files = {path.name: path.read_bytes() for path in self.server.folder.iterdir()}
-        if self.path.startswith("/api/models/owner/tiny"):
-            content = json.dumps({"id": "owner/tiny", "siblings": [{"rfilename": name} for name in files]}).encode()
+        if self.path.startswith(f"/api/models/{repository}"):
+            content = json.dumps({"id": repository, "siblings": [{"rfilename": name} for name in files]}).encode()
         else:
-            content = files.get(self.path.rpartition("/")[2]) if self.path.startswith("/owner/tiny/resolve/") else None
+            content = (
+                files.get(self.path.rpartition("/")[2]) if self.path.startswith(f"/{repository}/resolve/") else None
+            )
         self.send_response(404 if content is None else 200)
         self.send_header("Content-Length", str(len(content or b"")))
         self.send_header("X-Repo-Commit", COMMIT)
@@ -44,6 +48,7 @@ def hub(tmp_path):
         (tiny.folder / spare).write_text("not needed")
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder, server.requests = tiny.folder, []
+        server.repository = "owner/tiny"
         server.settings = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HUB_CACHE": tmp_path / "cache",
@@ -85,6 +90,17 @@ def test_a_revision_is_asked_for_once_and_then_pinned(hub):
     launch("doctor", "--config", "owner/tiny", "--revision", "v2", "tokenizer", **hub.settings)
     revisions = [path.split("/")[4] for method, path in hub.requests if method == "HEAD"]
     assert revisions[0] == "v2"
+    assert set(revisions[1:]) == {COMMIT}
+
+
+def test_a_training_step_of_a_bundled_name_takes_every_file_from_its_branch(hub):
+    shutil.rmtree(hub.folder)
+    make_tiny(hub.folder, "gpt_neox", layers=6, heads=8, head_dim=64, context=2048, rotary_pct=0.25)
+    hub.repository = "EleutherAI/pythia-70m"
+    launch("doctor", "--config", "pythia-70m", "--revision", "step3000", "tokenizer", **hub.settings)
+    assert downloaded(hub) == {"config.json", "tokenizer.json"}
+    revisions = [path.split("/")[4] for method, path in hub.requests if method == "HEAD"]
+    assert revisions[0] == "step3000"
     assert set(revisions[1:]) == {COMMIT}
 
 

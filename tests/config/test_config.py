@@ -29,7 +29,8 @@ PARAMETERS = {
     "pythia-12b": 11_846_072_320,
     "gpt-neox-20b": 20_554_567_680,
 }
-CODEGEN = {"350m": 356_712_448, "2b": 2_779_356_160, "6b": 7_064_217_600, "16b": 16_032_155_648}
+# As transformers counts them for the published shapes.
+CODEGEN = {"350m": 356_712_448, "2b": 2_779_356_160, "6b": 7_064_213_504, "16b": 16_032_155_648}
 PARAMETERS |= {f"codegen-{size}-{data}": count for size, count in CODEGEN.items() for data in ("nl", "multi", "mono")}
 
 

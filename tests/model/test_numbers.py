@@ -60,6 +60,7 @@ def test_other_activations(tmp_path, activation):
         ("gpt_neo", "data:2,model:3", "jax"),
         ("gptj", "model:4", "jax"),
         ("gpt2", "model:2", "jax"),
+        ("gpt_neox", "model:3", "jax"),
     ],
     indirect=["kernels"],
 )
@@ -93,6 +94,24 @@ def test_checkpoints_of_the_original_tools(folder, mesh, count):
         np.testing.assert_allclose(completion.prompt_logprobs, case["prompt_logprobs"], atol=5e-5, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("folder", "mesh"),
+    [
+        pytest.param(folder, mesh, id=f"{folder.name}-{mesh}")
+        for folder in sorted(SHARED.glob("descendants/*"))
+        for mesh in ["model:1", *["model:3"] * ("hf" not in folder.name)]
+    ],
+)
+def test_descendants_as_their_own_tools_ran_them(folder, mesh):
+    expected = json.loads((folder / "expected.json").read_text())
+    cases = expected["cases"]
+    model = launcher.load(folder / expected["config"], devices="cpu:3", mesh=mesh)
+    completions = model.generate([case["prompt_tokens"] for case in cases], max_new_tokens=16, **GREEDY)
+    for case, completion in zip(cases, completions, strict=True):
+        assert completion.tokens == case["tokens"]
+        np.testing.assert_allclose(completion.prompt_logprobs, case["prompt_logprobs"], atol=5e-5, rtol=0)
+
+
 @pytest.mark.hub
 @pytest.mark.parametrize("name", RECORDED)
 def test_real_models_give_transformers_numbers(name):
@@ -103,15 +122,18 @@ def test_real_models_give_transformers_numbers(name):
             raise
         pytest.skip("the hub cannot be reached")
     cases = RECORDED[name]
+    tolerance = 0.02 if name == "pythia-70m" else 1e-3  # its logits lie near 1,080, where float32 is coarse
     completions = model.generate([case["prompt"] for case in cases], max_new_tokens=24, **GREEDY)
     for case, completion in zip(cases, completions, strict=True):
         assert completion.prompt_tokens == case["prompt_tokens"]
         assert (completion.tokens, completion.text) == (case["tokens"], case["text"])
         np.testing.assert_allclose(
-            completion.prompt_logprobs + completion.logprobs, case["logprobs"], atol=1e-3, rtol=0
+            completion.prompt_logprobs + completion.logprobs, case["logprobs"], atol=tolerance, rtol=0
         )
     assert model.generate(cases[2]["prompt"], max_new_tokens=24, **GREEDY) == completions[2:3]
-    assert model.weight_bytes == pytest.approx({"gpt-neo-125m": 250e6, "gpt2": 497e6}[name], rel=0.01)
+    assert model.weight_bytes == pytest.approx(
+        {"gpt-neo-125m": 250e6, "gpt2": 497e6, "pythia-70m": 141e6}[name], rel=0.01
+    )
 
 
 @pytest.mark.hub

@@ -1,6 +1,10 @@
-"""Writes transformers.json: what transformers computes in float32 for the real models. Needs torch and transformers."""
+"""Writes transformers.json: what transformers computes in float32 for the real models, or for those that are named.
+
+It needs torch and transformers.
+"""
 
 import json
+import sys
 from pathlib import Path
 
 import torch
@@ -46,8 +50,10 @@ def record(repository):
 
 
 if __name__ == "__main__":
+    path = Path(__file__).with_name("transformers.json")
+    cases = json.loads(path.read_text("utf-8"))["cases"]
     with torch.no_grad():
-        cases = {name: list(record(repository)) for name, repository in MODELS.items()}
+        cases |= {name: list(record(MODELS[name])) for name in sys.argv[1:] or MODELS}
     made_with = f"transformers {transformers.__version__}, torch {torch.__version__}, float32"
     content = json.dumps({"made_with": made_with, "cases": cases}, ensure_ascii=False)
-    Path(__file__).with_name("transformers.json").write_text(content + "\n", encoding="utf-8")
+    path.write_text(content + "\n", encoding="utf-8")

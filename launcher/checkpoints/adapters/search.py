@@ -10,6 +10,7 @@ from launcher.checkpoints.adapters.base_model import is_at_hand, named_base, sam
 from launcher.checkpoints.adapters.config import ADAPTER_CONFIG
 from launcher.checkpoints.adapters.names import adapter_part
 from launcher.checkpoints.folders import Folder, HubFolder, PlainFolder
+from launcher.checkpoints.gpt_neox_runs import named_files
 from launcher.checkpoints.remote import children_of
 from launcher.checkpoints.search import has_own_weights, has_weights, step_of, usual_files
 from launcher.checkpoints.source import (
@@ -23,6 +24,7 @@ from launcher.checkpoints.source import (
     require_no_revision,
 )
 from launcher.config.fields import Config
+from launcher.config.merged import read_merged
 from launcher.errors import InputError, Option, Part, brief
 from launcher.options import ModelOptions
 
@@ -39,7 +41,8 @@ class NamedModel:
 
     @cached_property
     def config(self) -> Config | None:
-        return config_at(self.place)
+        files = named_files(self.options.config)
+        return read_merged(files) if self.place in files else config_at(self.place)
 
     def find_source(self, *, local_only: bool) -> Source:
         source = find_source(self.options, self.place, self.config, local_only=local_only)

@@ -31,4 +31,5 @@ class FolderFormat:
     marks: Callable[[str], object] = lambda _: False  # whether an entry's name shows the format, even if files are lost
     item_names: tuple[str, ...] = ()  # if it may lie in a subfolder of its step: the usual names, best first
     count_shards: Callable[[AnyPath], int] | None = None  # if it is cut by model-parallel rank
+    read_heads: Callable[[AnyPath, PinnedFiles], int | None] | None = None  # if it records what no shape shows
     implies_gpt2_tokens: bool = False  # for when no tokenizer lies with the weights

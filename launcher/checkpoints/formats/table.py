@@ -4,6 +4,7 @@ from launcher.checkpoints.formats import (
     flax,
     ggml,
     gguf,
+    gpt_neox_ranks,
     keras,
     llmc,
     mtj_shards,
@@ -25,5 +26,6 @@ FILE_FORMATS = (
 )
 FOLDER_FORMATS = (
     mtj_shards.FORMAT,
+    gpt_neox_ranks.FORMAT,
     orbax.FORMAT,
 )

@@ -3,10 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-import numpy as np
-
 from launcher.checkpoints.layouts.base import Layout, Renamed, Stored
-from launcher.checkpoints.tensor import Box, Tensor, joined, sliceable
+from launcher.checkpoints.tensor import Tensor, joined, summed
 from launcher.spec import ModelSpec
 
 # How the shards' copies make one tensor: joined along an axis, summed, or shard 0's alone, as only that one learns.
@@ -48,15 +46,10 @@ def merge_shards(shards: Sequence[Sequence[Tensor]], order: dict[str, Merge]) ->
 
 
 def _merged(copies: Sequence[Tensor], merge: Merge) -> Tensor:
-    def read_sum(box: Box) -> np.ndarray:
-        terms = [copy[box].read().astype(np.float64) for copy in copies]  # so that the sum is rounded once
-        return np.asarray(np.sum(terms, 0), np.float32)
-
-    first = copies[0]
     if merge == "first":
-        return first
+        return copies[0]
     if merge == "sum":
-        return sliceable(first.file, first.shape, np.float32, read_sum)
+        return summed(copies)
     return joined(copies, merge)
 
 

@@ -7,6 +7,7 @@ from launcher.checkpoints.layouts import (
     gpt_j,
     gpt_neo,
     gpt_neox,
+    gpt_neox_ranks,
     mesh_tensorflow,
     mesh_transformer_jax,
     nanogpt,
@@ -19,6 +20,7 @@ from launcher.spec import ModelSpec
 LAYOUTS = (
     mesh_transformer_jax.LAYOUT,
     mesh_tensorflow.LAYOUT,
+    gpt_neox_ranks.LAYOUT,
     gguf.LAYOUT,
     nanogpt.LAYOUT,
     gpt2.LAYOUT,
