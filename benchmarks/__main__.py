@@ -17,6 +17,7 @@ BENCHMARKS = {
     "commands": ("standalone.commands", "Each command's time and memory, and their growth at ten times the size"),
     "startup": ("standalone.startup", "The time of --help, doctor and device discovery"),
     "loading": ("standalone.loading", "What verifying checksums adds to loading"),
+    "adapter": ("standalone.adapter", "What a LoRA adds to the time and memory of loading GPT-J-6B"),
     "full-size": ("standalone.full_size", "Loading, running and converting GPT-J-6B and GPT-Neo 2.7B"),
     "planner": ("standalone.planner", "The memory estimate's error, and the planner's speed"),
     "soak": ("standalone.soak", "The server's results and memory under ten minutes of mixed load"),

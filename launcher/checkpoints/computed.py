@@ -45,7 +45,8 @@ def plus_product(matrix: Tensor, left: Tensor, right: Tensor, scale: float) -> T
 
     def fetch(box: Box) -> list[Piece]:
         rows, columns = box
-        own_left = left[rows].read().astype(np.float32) * np.float32(scale)
+        with np.errstate(all="ignore"):
+            own_left = left[rows].read().astype(np.float32) * np.float32(scale)
         own_right = right[:, columns].read().astype(np.float32)
         pieces: list[Piece] = []
         for (row, column), values in matrix.fetch(box):

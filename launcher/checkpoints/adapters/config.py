@@ -8,6 +8,7 @@ from launcher.config.files import MOST_CONFIG_BYTES, read_mapping
 from launcher.errors import InputError, brief
 
 ADAPTER_CONFIG = "adapter_config.json"
+MERGE_IN_PEFT = "If peft can merge it, save merge_and_unload's result in a folder of its own, and run that."
 _KINDS = ("LORA", "PROMPT_TUNING")
 _READ = (
     *("peft_type", "base_model_name_or_path", "revision", "init_lora_weights", "ensure_weight_tying"),
@@ -68,19 +69,20 @@ def read_adapter_config(path: AnyPath) -> AdapterConfig:
 
 def _require_computed(fields: Fields) -> None:
     values = fields.values
-    merge = "If peft can merge it, save the result of merge_and_unload in a folder of its own, and run that."
     if values.get("peft_type") not in _KINDS:
         kind = brief(values.get("peft_type"))
-        raise InputError(f"peft_type is {kind}, but launch computes only {' and '.join(_KINDS)}. {merge}")
+        raise InputError(f"peft_type is {kind}, but launch computes only {' and '.join(_KINDS)}. {MERGE_IN_PEFT}")
     initialisation = values.get("init_lora_weights")
     if initialisation not in _PLAIN_INITIALISATIONS:
         raise InputError(
             f"init_lora_weights is {brief(initialisation)}, which may change the base as well, and launch does not "
-            f"compute that. {merge}"
+            f"compute that. {MERGE_IN_PEFT}"
         )
     for key, value in values.items():
         if value and key not in _KNOWN:
-            raise InputError(f"{brief(key)} is {brief(value)}, and launch does not compute that variant. {merge}")
+            raise InputError(
+                f"{brief(key)} is {brief(value)}, and launch does not compute that variant. {MERGE_IN_PEFT}"
+            )
 
 
 def _lora_settings(fields: Fields) -> LoraSettings:

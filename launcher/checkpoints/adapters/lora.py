@@ -13,7 +13,7 @@ from typing import NoReturn
 import numpy as np
 
 from launcher.checkpoints.adapters.adapter import Adapter
-from launcher.checkpoints.adapters.config import LoraSettings
+from launcher.checkpoints.adapters.config import MERGE_IN_PEFT, LoraSettings
 from launcher.checkpoints.adapters.names import LOW_RANK, ORIGINALS, TRAINED_COPY, parse_name, several_adapters
 from launcher.checkpoints.adapters.patterns import first_matches
 from launcher.checkpoints.computed import plus_column, plus_product, with_row_norms
@@ -56,7 +56,7 @@ class _Merge:
         self._replace_saved()
         for (module, factors), alpha in zip(self._factors.items(), self._alphas(), strict=True):
             self._add_low_rank(module, factors, alpha)
-        self._keep_tied()
+        self._refuse_tying()
         return self._canonical()
 
     def _sort_tensors(self) -> None:
@@ -160,14 +160,14 @@ class _Merge:
 
         self._changed[name] = sliceable(bias.file, bias.shape, np.float32, read)
 
-    def _keep_tied(self) -> None:
-        """Under ensure_weight_tying the head follows the embedding, and peft need not save it."""
-        if not (self._settings.ensure_weight_tying and self._is_tied and self._embedding in self._changed):
-            return
-        adapted = [f"{self._names.full_name(module)}.weight" for module in self._factors]
-        if self._settings.use_dora and self._embedding in adapted:
-            self._refuse("launch does not compute use_dora on an embedding together with ensure_weight_tying")
-        self._changed[self._head] = self._changed[self._embedding]
+    def _refuse_tying(self) -> None:
+        """Whether peft honours ensure_weight_tying depends on its version and on how the modules were spelled."""
+        changes_a_table = self._embedding in self._changed or self._head in self._changed
+        if self._settings.ensure_weight_tying and self._is_tied and changes_a_table:
+            raise InputError(
+                f"{self._adapter.config.path}: ensure_weight_tying is on, and launch does not compute that for an "
+                f"adapter that changes the embedding or the head. {MERGE_IN_PEFT}"
+            )
 
     def _canonical(self) -> Merged:
         tensors = dict(self._base)
