@@ -1,7 +1,7 @@
 """Matrices that are computed from stored ones as they are read, in float32 and a run of rows at a time."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cache
 
@@ -10,7 +10,8 @@ import numpy as np
 from launcher.checkpoints.tensor import Box, Piece, Tensor, sliceable
 
 _RUN_ITEMS = 1 << 18  # which stay in cache from one step to the next
-_TILE_COLUMNS = 256  # of a product. BLAS starts no threads for one so small, and they would spin against the loader's.
+_TILE_COLUMNS = 256
+_TILE_PRODUCTS = 1 << 18  # OpenBLAS starts no threads for so few, and its threads would spin against the loader's
 
 
 def row_runs(rows: int, columns: int) -> Iterator[slice]:
@@ -20,14 +21,19 @@ def row_runs(rows: int, columns: int) -> Iterator[slice]:
         yield slice(start, min(start + step, rows))
 
 
-def result_of(source: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Room for values computed from `source`, which lives as long as they do.
+def in_runs(source: np.ndarray, shape: tuple[int, ...], fill: Callable[[slice, np.ndarray], object]) -> Iterator[Piece]:
+    """A float32 matrix that is computed from `source`, as pieces. `fill` gets some rows, and an array to put them in.
 
-    A block of columns is a view of a whole matrix. While the view lives, the next block is not read again.
+    A reader that drops each piece before it takes the next needs no fresh memory, which costs more than the sums do.
     """
-    result = np.empty(shape, np.float32)
-    weakref.finalize(result, lambda _: None, source)
-    return result
+    height, width = shape
+    for rows in row_runs(height, width):
+        piece = np.empty((rows.stop - rows.start, width), np.float32)
+        # A block of columns is a view of a whole matrix. While the view lives, the next block is not read again.
+        weakref.finalize(piece, lambda _: None, source)
+        with np.errstate(all="ignore"):  # a weight that is not finite stops the run at its logits
+            fill(rows, piece)
+        yield (rows.start, 0), piece
 
 
 def plus_column(matrix: Tensor, column: Tensor) -> Tensor:
@@ -43,38 +49,45 @@ def plus_column(matrix: Tensor, column: Tensor) -> Tensor:
 def plus_product(matrix: Tensor, left: Tensor, right: Tensor, scale: float) -> Tensor:
     """`matrix + scale * left @ right`. A part of it reads only that part of the matrix."""
 
-    def fetch(box: Box) -> list[Piece]:
+    def fetch(box: Box) -> Iterable[Piece]:
         rows, columns = box
         with np.errstate(all="ignore"):
             own_left = left[rows].read().astype(np.float32) * np.float32(scale)
         own_right = right[:, columns].read().astype(np.float32)
-        pieces: list[Piece] = []
-        for (row, column), values in matrix.fetch(box):
-            height, width = values.shape
-            total = _sum(values, own_left[row : row + height], own_right[:, column : column + width])
-            pieces.append(((row, column), total))
-        return pieces
+        return _sums(matrix.fetch(box), own_left, own_right)
 
     return replace(matrix, dtype=np.dtype(np.float32), fetch=fetch)
 
 
-def _sum(values: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """`values + left @ right`, in the memory order of `values`."""
-    if values.strides[0] < values.strides[1]:
-        return _sum(values.T, right.T, left.T).T
-    height, width = values.shape
-    padded = np.pad(right, ((0, 0), (0, -width % _TILE_COLUMNS)))
-    right_tiles = np.ascontiguousarray(_tiles(padded))
-    runs = list(row_runs(height, width))
-    scratch = np.empty((runs[0].stop, padded.shape[1]), np.float32)
-    total = result_of(values, values.shape)
-    with np.errstate(all="ignore"):  # a weight that is not finite stops the run at its logits
-        for run in runs:
-            product = scratch[: run.stop - run.start]
-            np.matmul(left[run], right_tiles, out=_tiles(product))
-            total[run] = values[run]
-            total[run] += product[:, :width]
-    return total
+def _sums(pieces: Iterable[Piece], left: np.ndarray, right: np.ndarray) -> Iterator[Piece]:
+    """Each piece plus its part of `left @ right`, in the piece's own memory order."""
+    for (row, column), values in pieces:
+        height, width = values.shape
+        own_left = left[row : row + height]
+        own_right = right[:, column : column + width]
+        if values.strides[0] >= values.strides[1]:
+            for (start, _), total in _sum(values, own_left, own_right):
+                yield (row + start, column), total
+        else:
+            for (start, _), total in _sum(values.T, own_right.T, own_left.T):
+                yield (row, column + start), total.T
+
+
+def _sum(values: np.ndarray, left: np.ndarray, right: np.ndarray) -> Iterator[Piece]:
+    """`values + left @ right`."""
+    tiled = values.shape[1] // _TILE_COLUMNS * _TILE_COLUMNS
+    tile_rows = max(1, _TILE_PRODUCTS // _TILE_COLUMNS // len(right))
+    right_tiles = np.ascontiguousarray(_tiles(right[:, :tiled]))
+
+    def fill(rows: slice, total: np.ndarray) -> None:
+        own_left = left[rows]
+        for start in range(0, len(total), tile_rows):
+            tile = slice(start, start + tile_rows)
+            np.matmul(own_left[tile], right_tiles, out=_tiles(total[tile, :tiled]))
+            np.matmul(own_left[tile], right[:, tiled:], out=total[tile, tiled:])
+        total += values[rows].astype(np.float32, copy=False)
+
+    return in_runs(values, values.shape, fill)
 
 
 def _tiles(matrix: np.ndarray) -> np.ndarray:

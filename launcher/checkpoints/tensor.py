@@ -1,7 +1,7 @@
 """A tensor whose header is known and whose bytes are not yet read. Slicing and joining read nothing."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
@@ -25,7 +25,8 @@ class Tensor:
     file: AnyPath
     shape: tuple[int, ...]
     dtype: np.dtype
-    fetch: Callable[[Box], list[Piece]]  # in as many pieces as the files hold it in, which saves a copy
+    # It reads at once, and gives as many pieces as the files hold, which saves a copy. Computed ones come on demand.
+    fetch: Callable[[Box], Iterable[Piece]]
     quantized_bits: int | None = None  # of a value in the file, if `fetch` dequantises it. Scales are not counted.
 
     @property
@@ -33,7 +34,11 @@ class Tensor:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def pieces(self) -> list[Piece]:
-        return self.fetch(tuple(slice(0, size) for size in self.shape)) if self.nbytes else []
+        return list(self.stream())
+
+    def stream(self) -> Iterator[Piece]:
+        """The tensor's pieces, for a reader that needs only one at a time."""
+        return iter(self.fetch(tuple(slice(0, size) for size in self.shape)) if self.nbytes else [])
 
     def read(self) -> np.ndarray:
         pieces = self.pieces()
@@ -64,7 +69,7 @@ class Tensor:
         for axis, part in enumerate(given[: len(kept)]):
             kept[axis] = kept[axis][part]
 
-        def fetch(box: Box) -> list[Piece]:
+        def fetch(box: Box) -> Iterable[Piece]:
             return self.fetch(
                 tuple(slice(own.start + part.start, own.start + part.stop) for own, part in zip(kept, box, strict=True))
             )
@@ -77,8 +82,8 @@ class Tensor:
         return self[(*earlier_axes, slice(start, stop))]
 
     def transposed(self) -> "Tensor":
-        def fetch(box: Box) -> list[Piece]:
-            return [(corner[::-1], values.T) for corner, values in self.fetch(box[::-1])]
+        def fetch(box: Box) -> Iterable[Piece]:
+            return ((corner[::-1], values.T) for corner, values in self.fetch(box[::-1]))
 
         return replace(self, shape=self.shape[::-1], fetch=fetch)
 

@@ -2,13 +2,15 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from launcher.checkpoints.computed import row_runs
 from launcher.checkpoints.tensor import Piece, Tensor, rounded
 from launcher.loader.placement import Placement
 from launcher.loader.precision import as_exact_type, exact_types, floating_type
@@ -59,7 +61,7 @@ class MatrixLoader:
         pieces = {shard: self._read_pieces(names, shard) for shard in self.placement.own}
 
         asked = asked_storage(self.precision, self._axes(names[0]))
-        storage = asked or self._exact_storage([values for own in pieces.values() for _, values in own])
+        storage = asked or self._exact_storage(_look_ahead(pieces))
         count = sum(math.prod(matrix.shape) for matrix in matrices)
         self.sizes.append(Counter({storage.name: int(count * storage.bytes_per_weight)}))
         dtype = floating_type(matrix.dtype for matrix in matrices) if storage.group else storage.name
@@ -68,7 +70,7 @@ class MatrixLoader:
             return rounded(values, dtype, names[0]) if asked else as_exact_type(values, dtype)
 
         def read_block(shard: int) -> Linear:
-            own = ((corner, converted(values)) for corner, values in pieces[shard])
+            own = ((corner, converted(values)) for corner, values in _cut_for(dtype, pieces[shard]))
             weight = self.kernels.pack(own, inputs, outputs, np.dtype(dtype), kept=not storage.group)
             # Where the devices' results are summed, only one adds the bias.
             has_bias = shard == 0 or MESH_AXIS[input_axis] is None
@@ -77,16 +79,15 @@ class MatrixLoader:
 
         return storage, read_block
 
-    def _read_pieces(self, names: Sequence[str], shard: int) -> list[Piece]:
+    def _read_pieces(self, names: Sequence[str], shard: int) -> Iterator[Piece]:
         """A shard's part of the matrices, each piece with its place in their block."""
-        pieces: list[Piece] = []
+        streams = []
         first_column = 0
         for name in names:
             box = tuple(self._slice(axis, shard) for axis in self._axes(name))
-            for (row, column), values in self.tensors[f"{name}.weight"][box].pieces():
-                pieces.append(((row, first_column + column), values))
+            streams.append(_shifted(self.tensors[f"{name}.weight"][box].stream(), first_column))
             first_column += self._columns(name)
-        return pieces
+        return chain(*streams)
 
     def _read_bias(self, names: Sequence[str], shard: int, outputs: int) -> Any:
         """A shard's part of the biases, side by side. One that the model lacks is zeros."""
@@ -116,3 +117,36 @@ class MatrixLoader:
 
     def _slice(self, axis: Axis, shard: int) -> slice:
         return shard_slice(self.spec, axis, self.placement.shards, shard)
+
+
+def _shifted(pieces: Iterable[Piece], columns: int) -> Iterator[Piece]:
+    for (row, column), values in pieces:
+        yield (row, column + columns), values
+
+
+def _look_ahead(pieces: dict[int, Iterator[Piece]]) -> list[np.ndarray]:
+    """The arrays that decide the narrowest exact type, whose pieces are put back.
+
+    It stops at one that plainly needs float32, so the rest of a computed matrix need never be in memory at once.
+    """
+    arrays = []
+    for shard, own in pieces.items():
+        taken = []
+        for corner, values in own:
+            taken.append((corner, values))
+            if not exact_types([values[:1]]):
+                break
+        pieces[shard] = chain(taken, own)
+        arrays += [values for _, values in taken]
+    return arrays
+
+
+def _cut_for(dtype: str, pieces: Iterable[Piece]) -> Iterator[Piece]:
+    """The pieces, with those of another type cut so small that their converted copies stay in cache."""
+    for (row, column), values in pieces:
+        if values.dtype.name == dtype:
+            yield (row, column), values
+        elif values.strides[0] >= values.strides[1]:
+            yield from (((row + run.start, column), values[run]) for run in row_runs(*values.shape))
+        else:
+            yield from (((row, column + run.start), values[:, run]) for run in row_runs(*values.T.shape))

@@ -208,7 +208,7 @@ def test_random_damage_is_read_or_refused(base, tmp_path):
         "\0",
         "a" * 5000,
     ]
-    symbols = [*r"( ) [ ] * + ? {2} {9,1} | . \ \1 (?i) (?P<a> (?<= c_attn ^ $ é".split(" "), "\ud800"]
+    symbols = [*"()[]*+?|.^$é\\\ud800", "{2}", "{9,1}", r"\1", "(?i)", "(?P<a>", "(?<=", "c_attn"]
     words = ["weight", "bias", "lora_A", "base_layer", "modules_to_save", "default", "ln_1", "lm_head", "wpe", "0", ""]
     outcomes = set()
     for _ in range(150):

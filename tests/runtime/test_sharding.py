@@ -125,7 +125,7 @@ def test_a_process_reads_only_its_own_slices(tmp_path, monkeypatch):
 
     def watched(tensor):
         def fetch(box):
-            pieces = tensor.fetch(box)
+            pieces = list(tensor.fetch(box))
             fetched.extend(values.size for _, values in pieces if values.ndim == 2)
             return pieces
 

@@ -1,6 +1,6 @@
 """Fused matrices whose outputs take turns: a run of queries, one of keys and one of values, then the next three."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from launcher.checkpoints.layouts.modules import split_thirds
@@ -28,7 +28,7 @@ def _every_third_run(fused: Tensor, first: int, run: int) -> Tensor:
     axis = len(fused.shape) - 1
     size = fused.shape[axis]
 
-    def fetch(box: Box) -> list[Piece]:
+    def fetch(box: Box) -> Iterable[Piece]:
         # The runs are made only here: a large model has tens of thousands, and a plan needs none.
         runs = [fused.sliced(axis, start, start + run) for start in range(first, size, 3 * run)]
         return joined(runs, axis).fetch(box)

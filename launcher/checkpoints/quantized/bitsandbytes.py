@@ -1,14 +1,15 @@
 """bitsandbytes' int8, NF4 and FP4, as transformers saves them. Every matrix is [outputs, inputs]."""
 
 import json
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-from launcher.checkpoints.computed import result_of
+from launcher.checkpoints.computed import in_runs
 from launcher.checkpoints.quantized.blockwise import blockwise, repeated
 from launcher.checkpoints.quantized.parts import Parts
-from launcher.checkpoints.tensor import FLOAT_TYPES, Box, Tensor, sliceable
+from launcher.checkpoints.tensor import FLOAT_TYPES, Box, Piece, Tensor, sliceable
 from launcher.config.fields import Fields
 from launcher.errors import InputError
 from launcher.util.sizes import ceil_div
@@ -32,15 +33,12 @@ def read_int8(parts: Parts) -> Tensor:
     if parts.has("weight_format") and parts.take("weight_format", ("uint8",), ()).read() != 0:
         parts.refuse("its weight_format is a GPU's tiling, and launch reads only plain rows")
 
-    def read(box: Box) -> np.ndarray:
+    def fetch(box: Box) -> Iterable[Piece]:
         values = integers[box].read()
         steps = scales[box[0]].read().astype(np.float32) / 127
-        result = result_of(values, values.shape)
-        with np.errstate(all="ignore"):  # a weight that is not finite stops the run at its logits
-            np.multiply(values, steps[:, None], out=result)
-        return result
+        return in_runs(values, values.shape, lambda run, out: np.multiply(values[run], steps[run, None], out=out))
 
-    return sliceable(integers.file, integers.shape, np.float32, read, quantized_bits=8)
+    return Tensor(integers.file, integers.shape, np.dtype(np.float32), fetch, quantized_bits=8)
 
 
 def read_4bit(parts: Parts) -> Tensor:

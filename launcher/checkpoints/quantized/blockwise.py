@@ -1,9 +1,11 @@
 """Blockwise quantisation: each value is a table's entry times the scale of its block. Blocks run across rows."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
-from launcher.checkpoints.computed import result_of, row_runs
-from launcher.checkpoints.tensor import Box, Tensor, sliceable
+from launcher.checkpoints.computed import in_runs
+from launcher.checkpoints.tensor import Box, Piece, Tensor
 from launcher.util.sizes import ceil_div
 
 
@@ -13,7 +15,7 @@ def blockwise(codes: Tensor, table: Tensor, scales: Tensor, block: int, shape: t
     codes_per_byte = 2 if table.shape == (16,) else 1
     codes_per_row = codes[:1].nbytes * codes_per_byte  # of the stored tensor, whose rows need not be the matrix's
 
-    def read(box: Box) -> np.ndarray:
+    def fetch(box: Box) -> Iterable[Piece]:
         rows, columns = box
         first_stored_row = rows.start * width // codes_per_row
         stored = codes[first_stored_row : ceil_div(rows.stop * width, codes_per_row)].read()
@@ -21,17 +23,17 @@ def blockwise(codes: Tensor, table: Tensor, scales: Tensor, block: int, shape: t
         first_code = first_stored_row * codes_per_row
         by_byte = _values_by_byte(table.read().astype(np.float32))
         own_scales = scales.read().astype(np.float32)
-        result = result_of(stored, (rows.stop - rows.start, columns.stop - columns.start))
-        for run in row_runs(len(result), width):
+
+        def fill(run: slice, result: np.ndarray) -> None:
             start = (rows.start + run.start) * width
             stop = (rows.start + run.stop) * width
-            values = _looked_up(content, by_byte, start - first_code, stop - first_code)
-            with np.errstate(all="ignore"):  # a weight that is not finite stops the run at its logits
-                values *= repeated(own_scales, block, start, stop)
-            result[run] = values.reshape(-1, width)[:, columns]
-        return result
+            entries = _looked_up(content, by_byte, start - first_code, stop - first_code).reshape(-1, width)
+            factors = repeated(own_scales, block, start, stop).reshape(-1, width)
+            np.multiply(entries[:, columns], factors[:, columns], out=result)
 
-    return sliceable(codes.file, shape, np.float32, read, quantized_bits=8 // codes_per_byte)
+        return in_runs(stored, (rows.stop - rows.start, columns.stop - columns.start), fill)
+
+    return Tensor(codes.file, shape, np.dtype(np.float32), fetch, quantized_bits=8 // codes_per_byte)
 
 
 def repeated(scales: np.ndarray, block: int, start: int, stop: int) -> np.ndarray:
