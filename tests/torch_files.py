@@ -21,6 +21,12 @@ class _Storage:
     key: str
 
 
+@dataclass
+class _Instance:
+    name: str
+    attributes: dict
+
+
 class _Pickler(pickle.Pickler):
     def __init__(self, file, storages):
         super().__init__(file, protocol=2)
@@ -30,7 +36,14 @@ class _Pickler(pickle.Pickler):
         return ("storage", _TORCH.FloatStorage, value.key, "cpu", 0) if isinstance(value, _Storage) else None
 
     def reducer_override(self, value):
-        if not isinstance(value, np.ndarray):
+        """Arrays of float32 become tensors. Others stay NumPy's."""
+        if isinstance(value, _Instance):
+            module, _, name = value.name.rpartition(".")
+            kind = type(name, (), {"__module__": module})
+            sys.modules.setdefault(module.partition(".")[0], types.SimpleNamespace())
+            sys.modules[module] = types.SimpleNamespace(**{name: kind})  # until `save_torch` returns
+            return kind, (), value.attributes
+        if not isinstance(value, np.ndarray) or value.dtype != np.float32:
             return NotImplemented
         stored, key = np.asfortranarray(value), str(len(self.storages))  # as a transposed view, after one spare item
         self.storages[key] = bytes(4) + stored.tobytes("F")
@@ -41,7 +54,7 @@ class _Pickler(pickle.Pickler):
 def save_torch(state, path, legacy=False):
     pickled, storages = io.BytesIO(), {}
     with mock.patch.dict(sys.modules, {"torch": _TORCH, "torch._utils": _UTILS}):
-        _Pickler(pickled, storages).dump(collections.OrderedDict(state))
+        _Pickler(pickled, storages).dump(collections.OrderedDict(state) if isinstance(state, dict) else state)
     if legacy:
         header = b"".join(pickle.dumps(value, 2) for value in (0x1950A86A20F9469CFC6C, 1001, {"little_endian": True}))
         data = b"".join((len(content) // 4).to_bytes(8, "little") + content for content in storages.values())
@@ -51,3 +64,8 @@ def save_torch(state, path, legacy=False):
         archive.writestr("model/data.pkl", pickled.getvalue())
         for key, content in storages.items():
             archive.writestr(f"model/data/{key}", content)
+
+
+def pickled_object(name, **attributes):
+    """What pickles as an instance of a class that is not installed, such as __main__.GPTConfig."""
+    return _Instance(name, attributes)

@@ -183,6 +183,14 @@ def _holds_weights(file: AnyPath) -> bool:
 
 def _no_weights(place: AnyPath | HubFolder) -> InputError:
     paths = [] if isinstance(place, HubFolder) else [place, *children_of(place)]
+    several = [path.name for path in paths if _holds_weights(path)]
+    if len(several) > 1:
+        return NoWeights(
+            f"{place} has {len(several)} weight files, and nothing says which is meant: {', '.join(several[:4])}. "
+            "Name one with ",
+            Option("checkpoint"),
+            ".",
+        )
     for path in paths:
         if orbax.UNFINISHED in path.name:
             return InputError(f"{path} is a save that Orbax never finished. Use an earlier step.")

@@ -75,10 +75,10 @@ def find_source(options: ModelOptions, named: Place, found: Config | None, *, lo
     folders = _folders_around(checkpoint)
     saved = gpt_neox_runs.saved_config(checkpoint, folders, is_needed=found is None)
     saved = saved or _saved_config(checkpoint, folders, may_be_unknown=config is not None)
-    if options.checkpoint is not None:
-        config = found
-    elif config is None and _is_carried(saved, checkpoint):
+    if _is_folder(named) and _is_carried(saved, checkpoint):
         config = found or saved  # the folder's config.json is then checked against the file's own
+    elif options.checkpoint is not None:
+        config = found
     elif config is None:
         config = saved or found
     if config is None:

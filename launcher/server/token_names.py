@@ -21,7 +21,7 @@ class TokenNames:
         text = self._text_of(token)
         if "\ufffd" in text:  # part of a character
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self._bytes_of(token))
-        namesake = self.tokenizer.token_to_id(text)
+        namesake = self.tokenizer.token_to_id(text.replace(" ", "▁"))
         if namesake not in (None, token) and self._text_of(namesake) == text:  # as <0x41> is of A, or ##. of .
             return str(self.tokenizer.id_to_token(token))
         return text or f"token_id:{token}"

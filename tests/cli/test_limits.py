@@ -47,6 +47,15 @@ def doubling_tuples():
     return b"\x80\x02ccollections\nOrderedDict\n)" + b"q\x00h\x00\x86" * 99 + b"N\x86\x85\x85R" + pickle.STOP
 
 
+def shared_lists():
+    """A checkpoint whose lists would take 80 ** 6 steps to walk or to print."""
+    nest = [1]
+    for _ in range(6):
+        nest = [nest] * 80
+    return pickle.dumps({"model_args": dict.fromkeys(("n_layer", "n_head", "n_embd", "block_size"), nest)}, 2)
+
+
+GGUF = b"GGUF" + struct.pack("<IQQQ", 3, 0, 1, 1) + b"a"
 ALIASES = b"a0: &a0 [x]\n" + b"".join(b"a%d: &a%d [*a%d, *a%d]\n" % (n + 1, n + 1, n, n) for n in range(99))
 ZIP_END = struct.pack("<4s4H2LH", b"PK\x05\x06", 0, 0, 1, 1, 3 << 30, 0, 0)
 PAST_A_LIMIT = {
@@ -61,6 +70,19 @@ PAST_A_LIMIT = {
     "many Flax values": ("--checkpoint", "a.bin", sparse(b"\x81\xa1a\xdd\xff\xff\xff\xff"), "entries"),
     "deep Flax": ("--checkpoint", "a.bin", written(b"\x81\xa1a" * 100_000), "recursion"),
     "a slow pickle": ("--checkpoint", "a.bin", zipped_pickle(doubling_tuples()), "state_dict"),
+    "many objects": ("--checkpoint", "a.bin", zipped_pickle(b"ca\nb\n" * 1_000_000), "entries"),
+    "shared lists": ("--checkpoint", "a.bin", zipped_pickle(shared_lists()), "whole number"),
+    "many GGML tokens": ("--checkpoint", "a.bin", sparse(b"lmgg" + struct.pack("<7i", *[2**30] * 7)), "over 1,048,576"),
+    "a long GGUF text": ("--checkpoint", "a.bin", sparse(GGUF + struct.pack("<IQ", 8, 3 << 30)), "header is over"),
+    "a long GGUF array": ("--checkpoint", "a.bin", sparse(GGUF + struct.pack("<IIQ", 9, 8, 2**29)), "over 1,048,576"),
+    "many llm.c layers": (
+        "--checkpoint",
+        "a.bin",
+        sparse(struct.pack("<8i", 20240326, 3, 8, 8, 2**30, 1, 1, 8)),
+        "4,096",
+    ),
+    "a large SentencePiece model": ("--tokenizer", "spiece.model", written(bytes(17 << 20)), "over 16,777,216"),
+    "many WordPieces": ("--tokenizer", "vocab.txt", written(b"\n" * 2**21), "over 1,048,576"),
     "a large tokenizer": ("--tokenizer", "tokenizer.json", sparse(b"{"), "over the limit"),
     "a large prompt": ("--prompt", "a.txt", sparse(b"a" * 5_000_000), "over the limit"),
     "a long line": ("--prompts", "a.jsonl", sparse(b"a"), "over the limit"),
