@@ -1,6 +1,7 @@
 """Hardware that need not be here, by name, and the speeds that the planner assumes for each kind of device."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from launcher.devices.device import Device
@@ -15,7 +16,8 @@ class Speed:
     """A device's speeds, from makers' round figures, which only rank meshes. Rates are a second."""
 
     memory_bytes: float
-    flops: float  # at float32 accuracy, which takes a TPU six passes
+    float32_flops: float  # at float32 accuracy, which takes a TPU six passes
+    native_flops: Mapping[str, float]  # for each 16-bit type that it multiplies: dense, with sums in float32
     link_bytes: float  # to another device of the host
     link_delay: float  # seconds for one hop of a collective
     network_bytes: float = 5e9
@@ -37,13 +39,18 @@ class _GpuModel:
 
 
 def _tpu(memory_bytes: float, bfloat16_flops: float) -> Speed:
-    return Speed(memory_bytes, bfloat16_flops / 6, 5e10, 3e-6, 5e10, 4e-6)  # a slice's hosts share the chips' links
+    links = 5e10, 3e-6
+    between_hosts = 5e10, 4e-6  # a slice's hosts share the chips' links
+    return Speed(memory_bytes, bfloat16_flops / 6, {"bfloat16": bfloat16_flops}, *links, *between_hosts)
 
 
-def _gpu(memory_bytes: float, flops: float, nvlink: bool = False) -> Speed:
+def _gpu(
+    memory_bytes: float, float32_flops: float, tensor_flops: float, *, nvlink: bool = False, bfloat16: bool = True
+) -> Speed:
+    native_flops = dict.fromkeys(["bfloat16", "float16"] if bfloat16 else ["float16"], tensor_flops)
     if nvlink:
-        return Speed(memory_bytes, flops, link_bytes=1.5e11, link_delay=8e-6)
-    return Speed(memory_bytes, flops, link_bytes=1e10, link_delay=15e-6)
+        return Speed(memory_bytes, float32_flops, native_flops, link_bytes=1.5e11, link_delay=8e-6)
+    return Speed(memory_bytes, float32_flops, native_flops, link_bytes=1e10, link_delay=15e-6)
 
 
 # By their names in the `devices` option.
@@ -57,17 +64,21 @@ _TPUS = {
     "7x": _TpuModel("TPU7x", _tpu(3700e9, 1155e12), 1, 8),
 }
 _GPUS = {
-    "t4": _GpuModel(15, _gpu(320e9, 8e12)),
-    "v100": _GpuModel(16, _gpu(900e9, 15e12, nvlink=True)),
-    "l4": _GpuModel(22, _gpu(300e9, 30e12)),
-    "a10": _GpuModel(22, _gpu(600e9, 31e12)),
-    "rtx3090": _GpuModel(24, _gpu(936e9, 35e12)),
-    "rtx4090": _GpuModel(24, _gpu(1008e9, 82e12)),
-    "a100": _GpuModel(40, _gpu(1555e9, 19e12, nvlink=True)),
-    "h100": _GpuModel(79, _gpu(3350e9, 67e12, nvlink=True)),
-    "h200": _GpuModel(139, _gpu(4800e9, 67e12, nvlink=True)),
+    "t4": _GpuModel(15, _gpu(320e9, 8e12, 65e12, bfloat16=False)),
+    "v100": _GpuModel(16, _gpu(900e9, 15e12, 125e12, nvlink=True, bfloat16=False)),
+    "l4": _GpuModel(22, _gpu(300e9, 30e12, 121e12)),
+    "a10": _GpuModel(22, _gpu(600e9, 31e12, 125e12)),
+    "rtx3090": _GpuModel(24, _gpu(936e9, 35e12, 71e12)),
+    "rtx4090": _GpuModel(24, _gpu(1008e9, 82e12, 165e12)),
+    "a100": _GpuModel(40, _gpu(1555e9, 19e12, 312e12, nvlink=True)),
+    "h100": _GpuModel(79, _gpu(3350e9, 67e12, 989e12, nvlink=True)),
+    "h200": _GpuModel(139, _gpu(4800e9, 67e12, 989e12, nvlink=True)),
 }
-_OTHERS = {"cpu": Speed(30e9, 200e9, 5e9, 50e-6, 1e9, 200e-6), "gpu": _gpu(400e9, 10e12), "tpu": _TPUS["7x"].speed}
+_OTHERS = {
+    "cpu": Speed(30e9, 200e9, {}, 5e9, 50e-6, 1e9, 200e-6),
+    "gpu": _gpu(400e9, 10e12, 40e12),
+    "tpu": _TPUS["7x"].speed,
+}
 
 _TPU_NAME = rf"(?:tpu-?)?(?P<model>{'|'.join(_TPUS)})-(?P<cores>[0-9]{{1,5}})"
 _GPU_NAME = (

@@ -40,6 +40,7 @@ class Demand:
     batch: int | None = None  # the most sequences in flight, over all replicas
     mesh: MeshShape | None = None
     whole_batch: bool = False  # if not, a run makes do with as many sequences as fit
+    stored_type: str = "float32"  # of the checkpoint's matrices
 
 
 @dataclass(frozen=True)
@@ -158,6 +159,7 @@ def _estimate(plan: Plan) -> Candidate:
         plan.platform,
         rows=min(at_once, per_replica),
         longest=work.longest,
+        stored_type=plan.demand.stored_type,
         shards=plan.mesh.model,
         local_devices=min(plan.mesh.size, 8),
         across_hosts=plan.across_hosts,
@@ -180,7 +182,7 @@ def _legal_plans(demand: Demand, devices: Sequence[Device], every_device: bool) 
         runtime //= len(hosts[0])
     # Past its head count a model gains little from more shards, as attention is then padding.
     widest = count if every_device else min(count, max(demand.footprint.spec.heads, len(hosts[0])))
-    widths = [asked.model] if asked else range(1, widest + 1)
+    widths = [asked.model] if asked else _linked_widths(platform, count, widest)
     for width in widths:
         within_hosts = _replicas(hosts, width)
         anywhere = _replicas([by_host], width)
@@ -192,6 +194,18 @@ def _legal_plans(demand: Demand, devices: Sequence[Device], every_device: bool) 
             replicas = anywhere if across_hosts else within_hosts
             budget = int(_USABLE_MEMORY * replicas[data - 1].free_bytes)
             yield Plan(demand, MeshShape(data, width), replicas, platform, budget, runtime, speed, across_hosts)
+
+
+def _linked_widths(platform: Platform, count: int, widest: int) -> list[int]:
+    """The sizes of a model axis whose devices are all linked, with no other device between them.
+
+    A TPU's chips are linked only to their neighbours in a grid, whose boxes of 2, 4, 8, ... devices tile the slice.
+    Cards reach each other through a switch.
+    """
+    widths = range(1, widest + 1)
+    if platform != "tpu":
+        return list(widths)
+    return [width for width in widths if width.bit_count() == 1 and count % width == 0]
 
 
 def _require_devices(mesh: MeshShape, count: int, every_device: bool) -> None:

@@ -7,8 +7,10 @@ from launcher.devices.catalogue import Speed
 from launcher.devices.device import Platform
 from launcher.mesh.axes import shard_size
 from launcher.mesh.memory import FLOAT32, Footprint
+from launcher.storage import TERMS
 
 _LAUNCH_SECONDS = 2e-5  # for each device that a step is sent to
+_WIDENING_TRAFFIC = 5  # 2 bytes of a weight are read, then 4 are written and read again
 
 
 @dataclass(frozen=True)
@@ -31,11 +33,15 @@ def step_time(
     *,
     rows: int,
     longest: int,
+    stored_type: str,
     shards: int,
     local_devices: int,
     across_hosts: bool,
 ) -> StepTime:
-    """The time of a step with `rows` sequences on each replica, halfway to their longest."""
+    """The time of a step with `rows` sequences on each replica, halfway to their longest.
+
+    `stored_type` is that of the checkpoint's matrices, which `auto` keeps.
+    """
     spec = footprint.spec
     features = shard_size(spec, "heads", shards)
     hidden = shard_size(spec, "mlp", shards)
@@ -44,9 +50,14 @@ def step_time(
     for window, layers in footprint.windows.items():
         attended += layers * (longest // 2 if window is None else min(longest // 2, window))
     cached_values = 2 * rows * features * attended
-    bytes_read = footprint.weights(shards) + footprint.cache_item_bytes(platform) * cached_values
+    dtype = _multiplied_type(footprint.precision, stored_type, speed)
+    weight_bytes = footprint.weights(shards)
+    if platform != "cpu" and dtype in TERMS and dtype not in speed.native_flops:
+        weight_bytes *= _WIDENING_TRAFFIC
+    bytes_read = weight_bytes + footprint.cache_item_bytes(platform) * cached_values
     columns = spec.layers * (4 * features + 2 * hidden) + vocab
-    products = rows * spec.width * columns + cached_values
+    arithmetic = 2 * rows * spec.width * columns / _product_flops(footprint.precision, dtype, speed)
+    arithmetic += 2 * cached_values / speed.float32_flops  # a decode step attends in float32
 
     rate = speed.network_bytes if across_hosts else speed.link_bytes
     delay = speed.network_delay if across_hosts else speed.link_delay
@@ -56,6 +67,20 @@ def step_time(
     dispatch = _LAUNCH_SECONDS * (local_devices - 1)
     return StepTime(
         memory_traffic=bytes_read / speed.memory_bytes,
-        arithmetic=2 * products / speed.flops,
+        arithmetic=arithmetic,
         collectives=latency + bytes_sent / rate + dispatch,
     )
+
+
+def _multiplied_type(precision: str, stored_type: str, speed: Speed) -> str:
+    """The type in which the matrices meet their inputs. Integers are widened to the device's own."""
+    if precision == "auto":
+        return stored_type
+    return precision if precision in TERMS else next(iter(speed.native_flops), "float32")
+
+
+def _product_flops(precision: str, dtype: str, speed: Speed) -> float:
+    """The useful operations a second. `auto` keeps float32 accuracy by multiplying several terms of each input."""
+    if dtype not in speed.native_flops:
+        return speed.float32_flops
+    return speed.native_flops[dtype] / (TERMS[dtype] if precision == "auto" else 1)

@@ -158,14 +158,24 @@ class Preflight:
 
     def demand(self, work: Work, *, fetch: bool) -> Demand:
         """What the planner needs to know for this work. With `fetch`, it downloads the weights to be exact."""
-        return Demand(self.footprint(fetch=fetch), work, self.context, self.run.batch, self.mesh)
+        footprint = self.footprint(fetch=fetch)
+        return Demand(footprint, work, self.context, self.run.batch, self.mesh, stored_type=self._stored_type(fetch))
 
-    def footprint(self, *, fetch: bool) -> Footprint:
+    def _stored_type(self, fetch: bool) -> str:
+        """The type of a typical matrix. Where only a config says that 16 bits are enough, they are bfloat16."""
+        _, tensors = self._best_known(fetch)
+        dtype = tensors["layers.0.mlp_out.weight"].dtype
+        return "bfloat16" if self._exact_bytes < dtype.itemsize else dtype.name
+
+    def _best_known(self, fetch: bool) -> tuple[ModelSpec, dict[str, Tensor]]:
+        """The spec and the tensors if they are here or may be fetched, and otherwise what the config expects."""
         if self.has_source and (fetch or self.source.checkpoint.is_downloaded()):
             self._require_expected_vocabulary()
-            spec, tensors = self._matched
-        else:
-            spec, tensors = self._expected
+            return self._matched
+        return self._expected
+
+    def footprint(self, *, fetch: bool) -> Footprint:
+        spec, tensors = self._best_known(fetch)
         stored = {name: min(tensor.dtype.itemsize, self._exact_bytes) for name, tensor in tensors.items()}
         if self.adapter and self._exact_bytes < 4:  # a merged matrix needs all of float32, whatever its base did
             _, headers = self._expected

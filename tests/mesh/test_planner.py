@@ -3,12 +3,16 @@
 from collections import defaultdict
 from dataclasses import replace
 
+import pytest
+
 from launcher.config.dialects import bundled_configs, read_config
 from launcher.devices.catalogue import named_hardware
 from launcher.mesh.axes import MeshShape
 from launcher.mesh.memory import Footprint
 from launcher.mesh.planner import Demand, rank_meshes
 from launcher.mesh.shapes import Work
+from tests.opening import planning
+from tests.tiny import make_tiny
 
 
 def choice(name, devices, sequences=1, **options):
@@ -41,3 +45,47 @@ def test_a_full_card_is_left_out():
     used = {device.index for device in best.plan.devices}
     assert used <= {0, 2, 3}
     assert len(used) == best.plan.mesh.size >= 2  # 24 GB of weights need two cards of 15 GiB
+
+
+def ranked(devices, precision="auto", stored_type="float32", mesh=None):
+    spec = read_config(bundled_configs()["gpt-j-6b"]).spec
+    footprint = Footprint(spec, defaultdict(lambda: 4 if stored_type == "float32" else 2), precision)
+    demand = Demand(footprint, Work(16, 2), 128, 16, mesh, stored_type=stored_type)
+    return rank_meshes(demand, named_hardware(devices))
+
+
+@pytest.mark.parametrize(
+    ("devices", "widths"),
+    [("tpu-v3-8", {1, 2, 4, 8}), ("tpu-v4-8", {1, 2, 4}), ("tpu-v5p-384", {1, 2, 4, 8, 16}), ("h100:3", {1, 2, 3})],
+)
+def test_the_model_axis_fits_the_links(devices, widths):
+    assert {each.plan.mesh.model for each in ranked(devices)} == widths
+
+
+def test_any_mesh_may_be_asked_for():
+    assert [each.plan.mesh for each in ranked("tpu-v3-8", mesh=MeshShape(1, 7))] == [MeshShape(1, 7)]
+
+
+@pytest.mark.parametrize(
+    ("devices", "precision", "stored_type", "teraflops"),
+    [
+        ("h100", "auto", "float32", 67),
+        ("h100", "auto", "bfloat16", 989 / 3),
+        ("h100", "auto", "float16", 989 / 2),
+        ("h100", "int4", "float32", 989),
+        ("t4", "bfloat16", "float32", 8),
+        ("t4", "int8", "bfloat16", 65),
+        ("tpu-v5e-1", "bfloat16", "float32", 197),
+        ("tpu-v5e-1", "auto", "float16", 197 / 6),
+    ],
+)
+def test_a_step_is_timed_at_the_rate_of_the_type_in_use(devices, precision, stored_type, teraflops):
+    (only,) = ranked(devices, precision, stored_type, MeshShape(1, 1))
+    rows = 16 / round(only.seconds / only.step.total)
+    multiplied_weights = 28 * 12 * 4096**2 + 4096 * 50400
+    assert only.step.arithmetic == pytest.approx(2 * rows * multiplied_weights / (teraflops * 1e12), rel=0.01)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_a_plan_takes_the_type_from_the_files(tmp_path, dtype):
+    assert planning(make_tiny(tmp_path, dtype=dtype).folder, "t4").best.plan.demand.stored_type == dtype
