@@ -8,6 +8,8 @@ from typing import Literal
 Platform = Literal["cpu", "gpu", "tpu"]
 Backend = Literal["cpu", "cuda", "rocm", "tpu"]  # JAX's own names
 
+_SHARED_BELOW = 0.9  # of a device's memory
+
 
 @dataclass(frozen=True)
 class Device:
@@ -21,6 +23,11 @@ class Device:
     @property
     def platform(self) -> Platform:
         return "gpu" if self.backend in ("cuda", "rocm") else self.backend
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether so little of its memory is free that it is someone else's too."""
+        return self.free_bytes < _SHARED_BELOW * self.memory_bytes
 
 
 def summarize(devices: Iterable[Device]) -> str:

@@ -26,7 +26,7 @@ def examine(host: Host, preflight: "Preflight | None", names: Sequence[str]) -> 
     """The results of the named checks, or with no names of all that apply."""
     chosen = [check for check in CHECKS if not names or check.name in names]
     for check in chosen:
-        if check.about == "model":
+        if check.about == "model" or not (names or check.runs_unasked(host)):
             continue
         if result := check.run(host):
             yield check.name, result

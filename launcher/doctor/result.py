@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from launcher.devices.device import Backend
+from launcher.devices.host import Host
 from launcher.errors import LaunchError, as_flag
 
 Status = Literal["ok", "warn", "fail"]
@@ -34,6 +35,13 @@ class Check:
     function: Callable[..., Result | None]
     stops: tuple[Backend, ...] = ()  # the backends whose runs it can stop
     about: Literal["hardware", "software", "model"] = "software"  # a plan heeds only the checks of hardware
+    unasked_if: Callable[[Host], bool] | None = None  # for a slow check: where it runs without being named
+
+    def runs_unasked(self, host: Host) -> bool:
+        try:
+            return self.unasked_if is None or self.unasked_if(host)
+        except Exception:  # the check that reads the same thing reports it
+            return False
 
     def run(self, *subject: object) -> Result | None:
         """The function's result. A crash is a result too, so that the other checks still run."""

@@ -4,18 +4,16 @@ import contextlib
 import logging
 import socket
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from launcher.checkpoints.identity import files_digest, values_digest
 from launcher.checkpoints.tensor import Tensor
 from launcher.devices.device import Device, summarize
 from launcher.errors import InputError, Option, Part, brief
-from launcher.mesh.axes import DATA, MODEL
 from launcher.mesh.fit import fitting_plan
 from launcher.mesh.planner import Plan
 from launcher.mesh.shapes import Work
@@ -63,6 +61,10 @@ def start_model(
         plan = plan_run(preflight, work)
         _announce(preflight, plan, options or {})
         devices = start_devices(plan.devices, plan.largest_need(work or Work(10**6, preflight.context, True)), group)
+    if plan.platform != "cpu":
+        from launcher.engine.numerics.first_use import require_right_numbers
+
+        require_right_numbers(plan, devices, group)
     vocabulary, defaults = preflight.vocabulary, preflight.sampling_defaults
     return load_model(plan, devices, preflight.tensors, vocabulary, defaults, group, progress)
 
@@ -77,27 +79,44 @@ def load_model(
     progress: Progress = _silently,
 ) -> "Model":
     """`devices` are JAX's own objects for the plan's."""
-    from jax.sharding import Mesh
+    footprint = plan.demand.footprint
+    started = time.perf_counter()
+    with progress("loading") as report:
+        model, bytes_by_type = build_model(plan, devices, tensors, vocabulary, defaults, group, report)
+    stored = ", ".join(f"{format_bytes(count)} as {name}" for name, count in bytes_by_type.most_common())
+    change = "unchanged" if footprint.precision == "auto" else "rounded"
+    arithmetic = "" if footprint.is_integer else f"; {model.executor.kernels.cache_type} arithmetic"
+    log.info("precision: %s (weights %s, %s%s)", footprint.precision, change, stored, arithmetic)
+    log.info("loaded in %.1f s", time.perf_counter() - started)
+    return model
 
+
+def build_model(
+    plan: Plan,
+    devices: list[Any],
+    tensors: Mapping[str, Tensor],
+    vocabulary: Vocabulary,
+    defaults: SamplingDefaults,
+    group: ProcessGroup,
+    report: Callable[[float], None],
+) -> tuple["Model", Counter[str]]:
+    """The loaded model, and the bytes of its matrices by type. It logs nothing."""
     from launcher.engine.executor import Executor
     from launcher.engine.model import Model
     from launcher.loader.placement import Placement
     from launcher.loader.weights import WeightLoader
     from launcher.model.transformer import Transformer
+    from launcher.runtime.device_mesh import device_mesh
 
-    spec, precision, started = plan.demand.footprint.spec, plan.demand.footprint.precision, time.perf_counter()
-    mesh = Mesh(np.array(devices).reshape(plan.mesh.data, -1), (DATA, MODEL))
-    with RUNTIME.in_use(), progress("loading") as report:
+    spec = plan.demand.footprint.spec
+    precision = plan.demand.footprint.precision
+    mesh = device_mesh(devices, plan.mesh)
+    with RUNTIME.in_use():
         kernels = choose_kernels(mesh.local_devices[0], precision)
         RUNTIME.close_before_exit()
         loader = WeightLoader(spec, tensors, precision, Placement(mesh), kernels, group)
         executor = Executor(Transformer(spec, kernels), loader.load(report), mesh, vocabulary.real_size)
-    stored = ", ".join(f"{format_bytes(count)} as {name}" for name, count in loader.bytes_by_type.most_common())
-    change = "unchanged" if precision == "auto" else "rounded"
-    arithmetic = "" if plan.demand.footprint.is_integer else f"; {kernels.cache_type} arithmetic"
-    log.info("precision: %s (weights %s, %s%s)", precision, change, stored, arithmetic)
-    log.info("loaded in %.1f s", time.perf_counter() - started)
-    return Model(executor, plan, vocabulary, defaults, loader.bytes_by_type.total(), group)
+    return Model(executor, plan, vocabulary, defaults, loader.bytes_by_type.total(), group), loader.bytes_by_type
 
 
 def _announce(preflight: Preflight, plan: Plan, options: Mapping[str, Any]) -> None:

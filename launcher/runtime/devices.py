@@ -18,7 +18,6 @@ from launcher.runtime.process_group import ProcessGroup
 log = logging.getLogger(__name__)
 
 _MARGIN = 1.2  # for workspaces and fragmentation
-_SHARED_BELOW = 0.9  # a card with less of its memory free is someone else's too
 
 
 def start_devices(devices: Sequence[Device], need_bytes: int | None, group: ProcessGroup) -> list[Any]:
@@ -66,7 +65,7 @@ def runtime_settings(devices: Sequence[Device], need_bytes: int | None) -> dict[
         return {}
     # JAX would reserve 75% of each card at once. We grow on demand, and on a shared card only to the plan's need.
     fraction = 0.95
-    if need_bytes and any(device.free_bytes < _SHARED_BELOW * device.memory_bytes for device in devices):
+    if need_bytes and any(device.is_shared for device in devices):
         needs = [min(_MARGIN * need_bytes, device.free_bytes) / device.memory_bytes for device in devices]
         fraction = min(fraction, max(needs))
     settings = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}

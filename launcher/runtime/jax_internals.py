@@ -37,6 +37,13 @@ def load_executable(stored: bytes, devices: Sequence[Any]) -> jax.stages.Compile
     return program
 
 
+def along_links(devices: Sequence[Any], shape: tuple[int, ...]) -> np.ndarray:
+    """A box of a TPU slice's devices as an array of this shape, whose last axis gets the best links."""
+    from jax.experimental.mesh_utils import create_device_mesh
+
+    return np.asarray(create_device_mesh(shape, devices, allow_split_physical_axes=True))
+
+
 def all_gather(array: np.ndarray) -> np.ndarray:
     """Every process's array, stacked."""
     from jax.experimental.multihost_utils import process_allgather

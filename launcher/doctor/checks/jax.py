@@ -1,22 +1,16 @@
-"""Asks JAX which devices it really gets, in a child process, where a hang or a crash is only a finding."""
+"""Asks JAX which devices it really gets, in a child process."""
 
-import json
 import os
 import re
-import signal
-import subprocess
-import sys
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from launcher.devices.device import summarize
 from launcher.devices.host import Host
-from launcher.devices.request import DeviceRequest
-from launcher.devices.sysroot import sysroot
+from launcher.doctor.child import run_child, why_not_start_tpu
 from launcher.doctor.fixes import install_jax
 from launcher.doctor.result import Result
-from launcher.errors import DeviceError
 from launcher.util.validation import seconds_setting
 
 _CHILD = Path(__file__).parent.parent / "probe_child.py"
@@ -34,14 +28,11 @@ _CURES = {
 
 def check(host: Host) -> Result:
     expected = host.devices
-    environment = {**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    if reason := _why_not_start_tpu(host):
+    if reason := why_not_start_tpu(host):
         summary = f"JAX was not started, since {reason}"
         return Result("warn", summary, "# a prediction confirms the devices when it starts")
-    if expected[0].backend != "tpu":  # without these, an installed libtpu asks a metadata server for minutes
-        environment |= {"TPU_SKIP_MDS_QUERY": "1", "TPU_LOAD_LIBRARY": "0"}
     seconds = seconds_setting("LAUNCH_PROBE_SECONDS", _DEFAULT_SECONDS[expected[0].platform])
-    report = _run_child(environment, seconds)
+    report = run_child(host, [str(_CHILD)], seconds)
     if report is None:
         summary = f"JAX did not start within {seconds:g} s: a driver may be stuck, or a TPU may wait for other hosts"
         return Result("fail", summary, f"export LAUNCH_PROBE_SECONDS={5 * seconds:g}  # if the machine is only slow")
@@ -51,10 +42,11 @@ def check(host: Host) -> Result:
 def _compare(report: Any, host: Host) -> Result:
     """The result of setting the devices that JAX reported against those that the machine has."""
     expected = host.devices
-    got = Counter(platform for platform, _ in report["devices"])
+    reported = report.get("devices", [])
+    got = Counter(platform for platform, _ in reported)
     platform = expected[0].platform
     if got[platform] >= len(expected):
-        kinds = Counter(kind for _, kind in report["devices"])
+        kinds = Counter(kind for _, kind in reported)
         return Result("ok", f"JAX starts, with {_tally(kinds)}")
     summary = f"JAX gets {_tally(got)}, where this machine has {summarize(expected)}" if got else "JAX fails to start"
     error = next(iter(report["errors"]), "")
@@ -63,40 +55,6 @@ def _compare(report: Any, host: Host) -> Result:
 
 def _tally(counts: Counter[str]) -> str:
     return ", ".join(f"{count} x {name}" for name, count in counts.items())
-
-
-def _why_not_start_tpu(host: Host) -> str | None:
-    from launcher.doctor.gate import admit  # the gate imports the table, which imports this check
-
-    if not host.tpus.chips:
-        return None
-    if sysroot():
-        return "LAUNCH_SYSROOT shows another host's TPU"
-    if host.cluster and host.cluster.processes > 1:
-        return "the TPU would wait for the slice's other hosts"
-    try:
-        admit(host, DeviceRequest("tpu"))
-    except DeviceError:
-        return "the TPU is busy or broken"
-    return None
-
-
-def _run_child(environment: dict[str, str], seconds: float) -> Any:
-    """The child's report, or None at the deadline."""
-    pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    child = subprocess.Popen([sys.executable, "-P", _CHILD], env=environment, text=True, errors="replace", **pipes)
-    try:
-        output, noise = child.communicate(timeout=seconds)
-    except subprocess.TimeoutExpired:
-        return None
-    finally:
-        child.kill()  # and no waiting: a process stuck in a driver may never end
-    if output.endswith("}\n"):
-        return json.loads(output.splitlines()[-1])
-    ending = signal.strsignal(-child.returncode) if child.returncode < 0 else f"exit status {child.returncode}"
-    first_lines = noise.strip().splitlines()[:2]
-    error = " ".join([f"{ending}:", *first_lines])
-    return {"devices": [], "errors": [error]}
 
 
 def _cure(error: str, host: Host) -> str:
