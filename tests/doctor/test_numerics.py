@@ -17,7 +17,7 @@ def test_it_runs_on_the_cpu_only_when_named(host):
     assert 0 < check["largest_errors"]["auto"] < 1e-4
 
 
-@pytest.mark.parametrize(("users", "runs"), [({}, True), ({123: 8 << 30}, False)])
+@pytest.mark.parametrize(("users", "runs"), [({}, True), ({123: 20 << 30}, False)])
 def test_it_runs_unasked_on_a_free_card(host, monkeypatch, users, runs):
     add_gpus(host, monkeypatch, FakeCard("GPU-a", users=users))
     assert NUMERICS.runs_unasked(Host()) == runs

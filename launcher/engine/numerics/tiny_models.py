@@ -21,9 +21,10 @@ _GPT2: dict[str, Any] = {
     "tied_head": True,
 }
 # What a family's usual config says, where it differs from GPT-2's.
-_USUAL: dict[str, dict[str, Any]] = {
+_USUAL: dict[Family, dict[str, Any]] = {
     "gpt-neo": {"windows": (None, 7), "scaled_attention": False},
     "gpt-j": {"rotary_dims": 16, "tied_head": False},
+    "codegen": {"rotary_dims": 32, "tied_head": False},
     "gpt-neox": {"rotary_dims": 8, "activation": "gelu_erf", "tied_head": False, "parallel_block": True},
 }
 # At `auto`, each type of matrix has a product of its own. Those that are not named here need float32.
