@@ -34,6 +34,7 @@ STORAGES = {
     )
 }
 INT8 = STORAGES["int8"]
+HALF_TYPES = ("bfloat16", "float16")
 TERMS = {"bfloat16": 3, "float16": 2}  # how many numbers of each 16-bit type hold a float32, to 24 and to 22 bits
 PRECISIONS = ("auto", "bfloat16", "float16", "int8", "int4")
 

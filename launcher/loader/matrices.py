@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
@@ -12,8 +13,9 @@ import numpy as np
 
 from launcher.checkpoints.computed import row_runs
 from launcher.checkpoints.tensor import Piece, Tensor, rounded
-from launcher.loader.placement import Placement
-from launcher.loader.precision import as_exact_type, exact_types, floating_type
+from launcher.loader.pipeline import Pipeline
+from launcher.loader.placement import Placement, Tree
+from launcher.loader.precision import as_exact_type, best_type, exact_types, floating_type
 from launcher.loader.quantization import quantize_embedding, quantize_linear
 from launcher.mesh.axes import MESH_AXIS, shard_size, shard_slice
 from launcher.model.kernels import Kernels
@@ -21,11 +23,20 @@ from launcher.model.weights import Embedding, Linear
 from launcher.runtime.process_group import ProcessGroup
 from launcher.spec import Axis, ModelSpec, TensorSpec
 from launcher.storage import STORAGES, Storage, asked_storage
+from launcher.util.threads import map_in_threads
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """This process's part of some matrices, as the checkpoint has it."""
+
+    pieces: dict[int, Iterator[Piece]]  # by shard
+    exact_types: set[str]  # of 16 bits; not sought where the precision names a storage
 
 
 @dataclass(frozen=True)
 class MatrixLoader:
-    """Loads one `Linear` or `Embedding` at a time. A process reads only its own devices' shards."""
+    """Starts each `Linear` or `Embedding` through the pipeline. A process reads only its own devices' shards."""
 
     spec: ModelSpec
     tensors: Mapping[str, Tensor]
@@ -33,51 +44,76 @@ class MatrixLoader:
     placement: Placement
     kernels: Kernels
     group: ProcessGroup
+    pipeline: Pipeline
     sizes: list[Counter[str]] = field(default_factory=list)  # of each matrix so far, in bytes by type
 
-    def linear(self, *names: str) -> Linear:
+    def linear(self, *names: str) -> Future[Linear]:
         """The named matrices side by side, with their biases."""
-        storage, read_block = self._reader(names, biases=names)
-        if not storage.group:
-            return self.placement.place(read_block)
-        return self.placement.place(lambda shard: quantize_linear(read_block(shard), storage, self.kernels))
 
-    def embedding(self, name: str, biases: Sequence[str] = ()) -> Embedding:
-        storage, read_block = self._reader([name], biases)
-        if not storage.group:
-            return self.placement.place(lambda shard: Embedding(read_block(shard)))
-        return self.placement.place(lambda shard: quantize_embedding(read_block(shard), self.kernels))
+        def finish(block: Linear, storage: Storage) -> Linear:
+            return quantize_linear(block, storage, self.kernels) if storage.group else block
+
+        return self._submit(names, names, finish)
+
+    def embedding(self, name: str, biases: Sequence[str] = ()) -> Future[Embedding]:
+        def finish(block: Linear, storage: Storage) -> Embedding:
+            return quantize_embedding(block, self.kernels) if storage.group else Embedding(block)
+
+        return self._submit([name], biases, finish)
 
     @cached_property
     def _described(self) -> dict[str, TensorSpec]:
         return self.spec.tensors()
 
-    def _reader(self, names: Sequence[str], biases: Sequence[str]) -> tuple[Storage, Callable[[int], Linear]]:
-        """How the named matrices are to be kept, and a function from a shard to its block, in a floating type."""
-        matrices = [self.tensors[f"{name}.weight"] for name in names]
-        input_axis = self._axes(names[0])[0]
-        inputs = shard_size(self.spec, input_axis, self.placement.shards)
-        outputs = sum(map(self._columns, names))
-        pieces = {shard: self._read_pieces(names, shard) for shard in self.placement.own}
-
+    def _submit(
+        self, names: Sequence[str], biases: Sequence[str], finish: Callable[[Linear, Storage], Tree]
+    ) -> Future[Tree]:
+        """The named matrices on the mesh. `finish` takes a shard's block, in a floating type, to its final form."""
         asked = asked_storage(self.precision, self._axes(names[0]))
-        storage = asked or self._exact_storage(_look_ahead(pieces))
-        count = sum(math.prod(matrix.shape) for matrix in matrices)
-        self.sizes.append(Counter({storage.name: int(count * storage.bytes_per_weight)}))
-        dtype = floating_type(matrix.dtype for matrix in matrices) if storage.group else storage.name
+        count = sum(math.prod(self.tensors[f"{name}.weight"].shape) for name in names)
 
-        def converted(values: np.ndarray) -> np.ndarray:
-            return rounded(values, dtype, names[0]) if asked else as_exact_type(values, dtype)
+        def read() -> _Stored:
+            pieces = {shard: self._read_pieces(names, shard) for shard in self.placement.own}
+            exact = set() if asked else exact_types(_look_ahead(pieces), self.kernels.native_types)
+            return _Stored(pieces, exact)
 
-        def read_block(shard: int) -> Linear:
-            own = ((corner, converted(values)) for corner, values in _cut_for(dtype, pieces[shard]))
-            weight = self.kernels.pack(own, inputs, outputs, np.dtype(dtype), kept=not storage.group)
-            # Where the devices' results are summed, only one adds the bias.
-            has_bias = shard == 0 or MESH_AXIS[input_axis] is None
-            bias = self._read_bias(biases if has_bias else (), shard, outputs)
-            return Linear(weight, bias, outputs, STORAGES[dtype])
+        def agree(stored: _Stored) -> Storage:
+            storage = asked or self._exact_storage(stored.exact_types)
+            self.sizes.append(Counter({storage.name: int(count * storage.bytes_per_weight)}))
+            return storage
 
-        return storage, read_block
+        def place(stored: _Stored, storage: Storage) -> Tree:
+            def make(shard: int) -> Tree:
+                return finish(self._block(names, biases, shard, stored.pieces[shard], storage), storage)
+
+            return self.placement.place(make)
+
+        return self.pipeline.submit(count, read, agree, place)
+
+    def _block(
+        self, names: Sequence[str], biases: Sequence[str], shard: int, pieces: Iterable[Piece], storage: Storage
+    ) -> Linear:
+        """A shard's block in the kernels' layout: in the storage's type, or for integers in the checkpoint's."""
+        axes = self._axes(names[0])
+        inputs = shard_size(self.spec, axes[0], self.placement.shards)
+        outputs = sum(map(self._columns, names))
+        stored_type = floating_type(self.tensors[f"{name}.weight"].dtype for name in names)
+        dtype = stored_type if storage.group else storage.name
+        is_rounded = asked_storage(self.precision, axes) is not None
+
+        def converted(piece: Piece) -> Piece:
+            corner, values = piece
+            return corner, rounded(values, dtype, names[0]) if is_rounded else as_exact_type(values, dtype)
+
+        threads = self.kernels.loading_threads
+        # Threads need small pieces to share, even where there is nothing to convert.
+        cut = _cut(pieces, whole_type=dtype if threads == 1 else None)
+        own = map_in_threads(converted, cut, threads)
+        weight = self.kernels.pack(own, inputs, outputs, np.dtype(dtype), kept=not storage.group)
+        # Where the devices' results are summed, only one adds the bias.
+        has_bias = shard == 0 or MESH_AXIS[axes[0]] is None
+        bias = self._read_bias(biases if has_bias else (), shard, outputs)
+        return Linear(weight, bias, outputs, STORAGES[dtype])
 
     def _read_pieces(self, names: Sequence[str], shard: int) -> Iterator[Piece]:
         """A shard's part of the matrices, each piece with its place in their block."""
@@ -102,11 +138,11 @@ class MatrixLoader:
                 first_column += self._columns(name)
         return joined
 
-    def _exact_storage(self, arrays: list[np.ndarray]) -> Storage:
-        """The narrowest storage that holds the arrays of every process exactly, since all must take the same."""
-        each_process = self.group.gather(sorted(exact_types(arrays)))
+    def _exact_storage(self, own_types: set[str]) -> Storage:
+        """The best storage that is exact for every process, since all must take the same."""
+        each_process = self.group.gather(sorted(own_types))
         exact = set.intersection(*map(set, each_process))
-        return STORAGES[min(exact, default="float32")]
+        return STORAGES[best_type(exact, self.kernels.native_types)]
 
     def _axes(self, name: str) -> tuple[Axis, ...]:
         return self._described[f"{name}.weight"].axes
@@ -141,10 +177,10 @@ def _look_ahead(pieces: dict[int, Iterator[Piece]]) -> list[np.ndarray]:
     return arrays
 
 
-def _cut_for(dtype: str, pieces: Iterable[Piece]) -> Iterator[Piece]:
-    """The pieces, with those of another type cut so small that their converted copies stay in cache."""
+def _cut(pieces: Iterable[Piece], whole_type: str | None) -> Iterator[Piece]:
+    """The pieces, with all but those of `whole_type` cut so small that their converted copies stay in cache."""
     for (row, column), values in pieces:
-        if values.dtype.name == dtype:
+        if values.dtype.name == whole_type:
             yield (row, column), values
         elif values.strides[0] >= values.strides[1]:
             yield from (((row + run.start, column), values[run]) for run in row_runs(*values.shape))

@@ -1,26 +1,42 @@
-"""The narrowest type that holds a matrix exactly."""
+"""The narrowest type that holds a matrix exactly, and of those the one that the device multiplies."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import ml_dtypes
 import numpy as np
 
+from launcher.storage import HALF_TYPES
+
 _CHUNK_ITEMS = 1 << 20
 
 
-def exact_types(arrays: Sequence[np.ndarray]) -> set[str]:
-    """16-bit types that hold every value exactly. The search ends at the first, unless `arrays` is empty."""
+def exact_types(arrays: Sequence[np.ndarray], native_types: Sequence[str] = HALF_TYPES) -> set[str]:
+    """16-bit types that hold every value exactly, for a device that multiplies `native_types`.
+
+    If it multiplies both, the search ends at the first. Otherwise the other type is still worth knowing: it halves the
+    memory, and another process's values may fit no other.
+    """
     if not arrays:
-        return {"bfloat16", "float16"}
-    if all(array.dtype == arrays[0].dtype and array.itemsize == 2 for array in arrays):
-        return {arrays[0].dtype.name}
+        return set(HALF_TYPES)
 
-    def every_chunk(holds: Callable[[np.ndarray], bool]) -> bool:
-        return all(holds(chunk.astype(np.float32, copy=False)) for array in arrays for chunk in _chunks(array))
+    def holds(dtype: str) -> bool:
+        if all(array.dtype.name == dtype for array in arrays):
+            return True
+        fits = _fits_bfloat16 if dtype == "bfloat16" else _fits_float16
+        return all(fits(chunk.astype(np.float32, copy=False)) for array in arrays for chunk in _chunks(array))
 
-    if every_chunk(_fits_bfloat16):
-        return {"bfloat16"}
-    return {"float16"} if every_chunk(_fits_float16) else set()
+    stored = floating_type(array.dtype for array in arrays)
+    if stored in native_types:
+        return {stored}
+    if set(native_types) != set(HALF_TYPES):
+        return set(filter(holds, HALF_TYPES))
+    first = next(filter(holds, HALF_TYPES), None)
+    return {first} if first else set()
+
+
+def best_type(exact: set[str], native_types: Sequence[str]) -> str:
+    """The type to keep a matrix in, given the 16-bit types that hold it: if possible, one that is multiplied."""
+    return min(exact & set(native_types) or exact, default="float32")
 
 
 def _fits_bfloat16(values: np.ndarray) -> bool:

@@ -1,23 +1,26 @@
 """Reads a checkpoint onto the mesh, as the transformer's weights."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any
 
+import jax
 import numpy as np
 
 from launcher.checkpoints.tensor import Tensor, same_values
 from launcher.loader.matrices import MatrixLoader
+from launcher.loader.pipeline import Pipeline
 from launcher.loader.placement import Placement
 from launcher.mesh.axes import shard_slice
+from launcher.mesh.memory import most_weights_loading
 from launcher.model.kernels import Kernels
 from launcher.model.rope import rope_cos_sin_table
 from launcher.model.weights import Attention, Layer, LayerNorm, Mlp, Weights
 from launcher.runtime.process_group import ProcessGroup
 from launcher.spec import ModelSpec
 
-_LAYERS_AT_ONCE = 3
+_FEWEST_MATRICES_AT_ONCE = 3  # one being read, one laid out, and one on its way to the devices
 
 
 class WeightLoader:
@@ -36,7 +39,8 @@ class WeightLoader:
         self._group = group
         # Matrices with one input make one product, except in the CPU kernels, which fuse the activation.
         self._fuses_up_proj = spec.shared_norm and not kernels.is_dynamic
-        self._matrices = MatrixLoader(spec, tensors, precision, placement, kernels, group)
+        self._pipeline = Pipeline(max(_FEWEST_MATRICES_AT_ONCE, kernels.loading_threads), most_weights_loading(spec))
+        self._matrices = MatrixLoader(spec, tensors, precision, placement, kernels, group, self._pipeline)
 
     @property
     def bytes_by_type(self) -> Counter[str]:
@@ -44,21 +48,32 @@ class WeightLoader:
         return sum(self._matrices.sizes, Counter())
 
     def load(self, on_progress: Callable[[float], None]) -> Weights:
+        with self._pipeline:
+            weights: Weights = jax.tree.map(_loaded, self._start(on_progress))
+        on_progress(1)
+        return weights
+
+    def _start(self, on_progress: Callable[[float], None]) -> Weights:
+        """The weights, with a future in the place of each matrix."""
         spec = self._spec
-        # The tables go first: the largest tensors are read while little else is in memory.
         is_tied = spec.tied_head or all(self._group.gather(self._head_repeats_embedding()))
-        embedding = self._matrices.embedding("embedding", biases=["head"] if is_tied else [])
-        head = None if is_tied else self._matrices.embedding("head", biases=["head"])
-        positions = self._matrices.embedding("positions") if spec.positions == "learned" else None
+        # The tables go first: the largest tensors are read while little else is in memory.
+        embedding = self._embedding("embedding", biases=["head"] if is_tied else [])
+        head = None if is_tied else self._embedding("head", biases=["head"])
+        positions = self._embedding("positions") if spec.positions == "learned" else None
         rope_cos_sin = self._replicated(rope_cos_sin_table(spec)) if spec.positions == "rotary" else None
         layers = []
-        # One layer's reading overlaps another's copying, unless processes must agree on their types in order.
-        with ThreadPoolExecutor(1 if self._group.cluster else _LAYERS_AT_ONCE) as pool:
-            for layer in pool.map(self._layer, range(spec.layers)):
-                layers.append(layer)
-                on_progress(len(layers) / spec.layers)
+        for index in range(spec.layers):
+            layers.append(self._layer(index))
+            on_progress(index / spec.layers)
         embedding_bias = self._vector("embedding.bias")
         return Weights(embedding, embedding_bias, positions, rope_cos_sin, layers, self._norm("final_norm"), head)
+
+    def _embedding(self, name: str, biases: Sequence[str] = ()) -> Any:
+        return self._matrices.embedding(name, biases)
+
+    def _linear(self, *names: str) -> Any:
+        return self._matrices.linear(*names)
 
     def _head_repeats_embedding(self) -> bool:
         head = self._tensors["head.weight"].transposed()
@@ -79,16 +94,16 @@ class WeightLoader:
             parts.append("mlp_in")
         return Attention(
             norm=self._norm(f"{layer}.attention_norm"),
-            qkv_proj=self._matrices.linear(*(f"{layer}.{part}" for part in parts)),
-            out_proj=self._matrices.linear(f"{layer}.attention_out"),
+            qkv_proj=self._linear(*(f"{layer}.{part}" for part in parts)),
+            out_proj=self._linear(f"{layer}.attention_out"),
             scale=self._scale(f"{layer}.attention_scale", 1),
         )
 
     def _mlp(self, name: str, is_fused: bool = False) -> Mlp:
         return Mlp(
             norm=self._norm(f"{name}_norm"),
-            up_proj=None if is_fused else self._matrices.linear(f"{name}_in"),
-            down_proj=self._matrices.linear(f"{name}_out"),
+            up_proj=None if is_fused else self._linear(f"{name}_in"),
+            down_proj=self._linear(f"{name}_out"),
             scale=self._scale(f"{name}_scale", 0.5 if self._spec.macaron else 1),
         )
 
@@ -109,3 +124,7 @@ class WeightLoader:
 
     def _replicated(self, array: np.ndarray) -> Any:
         return self._placement.place(lambda _: array)
+
+
+def _loaded(leaf: object) -> object:
+    return leaf.result() if isinstance(leaf, Future) else leaf

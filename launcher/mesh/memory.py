@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from launcher.devices.cpu import usable_cores
 from launcher.devices.device import Device, Platform
 from launcher.mesh.axes import heads_per_shard, shard_size
 from launcher.mesh.shapes import PAGE, StepShape, WorkShape
@@ -21,6 +22,8 @@ RUNTIME_BYTES: dict[Platform, int] = {"cpu": 300_000_000, "gpu": 500_000_000, "t
 # CUDA's context grows with the card. PyTorch's users report about 300 MB, and 450 MB on a 48 GB card.
 _SMALL_CARD_BYTES = 16 << 30
 _SMALL_CARD_RUNTIME = 300_000_000
+_LOADING_BYTES = 10  # at most, for a weight in hand: 4 as stored, 4 as laid out, and 2 for the step before or after
+_LOADING_THREAD_BYTES = 3_000_000  # the tile that a thread rounds
 
 
 @dataclass(frozen=True)
@@ -48,14 +51,12 @@ class Footprint:
         self.is_integer = precision in ("int8", "int4")
         self._exact_bytes = exact_bytes
         self._groups = Counter[tuple[tuple[Axis, ...], float]]()  # tensors, by their axes and bytes a weight
-        self.largest_stored = 0
         for name, tensor in spec.tensors().items():
             loaded: float = FLOAT32
             if len(tensor.axes) > 1:
                 asked = asked_storage(precision, tensor.axes)
                 loaded = asked.bytes_per_weight if asked else min(_kept_bytes(name, exact_bytes), FLOAT32)
             self._groups[tensor.axes, loaded] += 1
-            self.largest_stored = max(self.largest_stored, math.prod(tensor.shape) * exact_bytes[name])
         self._weights: dict[int, int] = {}
 
     def at_precision(self, precision: str) -> "Footprint":
@@ -117,11 +118,15 @@ class Footprint:
         return scores
 
     def host_peak_while_loading(self) -> int:
-        """The host's most bytes while loading: one tensor as stored and as laid out.
+        """The most that the host holds while loading, beside any weights that stay in its memory."""
+        in_hand = _LOADING_BYTES * most_weights_loading(self.spec)
+        return RUNTIME_BYTES["cpu"] + in_hand + _LOADING_THREAD_BYTES * usable_cores()
 
-        On the CPU, the largest tensor comes first, so little else is there.
-        """
-        return RUNTIME_BYTES["cpu"] + 2 * self.largest_stored
+
+def most_weights_loading(spec: ModelSpec) -> int:
+    """The most weights that the loader has in hand at once: as many as its largest matrix needs anyway."""
+    fused_projections = 3 * spec.width + spec.mlp_width
+    return spec.width * max(spec.vocab_size, spec.context, fused_projections)
 
 
 def _kept_bytes(name: str, exact_bytes: Mapping[str, int]) -> int:

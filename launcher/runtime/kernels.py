@@ -21,7 +21,7 @@ def choose_kernels(device: Any, precision: str) -> "Kernels":
     from launcher.model.kernels.xla.calls import XlaKernels
     from launcher.model.kernels.xla.products import Arithmetic
 
-    return XlaKernels(Arithmetic(native_types(device), precision, _cudnn_head_dim(device)))
+    return XlaKernels(Arithmetic(native_types(device), precision, _cudnn_head_dim(device)), usable_cores())
 
 
 def native_types(device: Any) -> tuple[str, ...]:

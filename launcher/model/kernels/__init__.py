@@ -33,6 +33,8 @@ class Kernels(Protocol):
     # step's sizes, and padding costs as much as real rows.
     is_dynamic: bool
     cache_type: str
+    native_types: tuple[str, ...]  # the 16-bit types of weights that they multiply as they lie
+    loading_threads: int  # for NumPy's share of loading; 1 where the kernels bring workers of their own
     identity: str  # all about the kernels that a compiled program depends on
 
     def padded_outputs(self, outputs: int) -> int:

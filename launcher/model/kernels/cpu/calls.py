@@ -23,7 +23,7 @@ from launcher.model.kernels.cpu.target import BLOCK, LANES, PANEL
 from launcher.model.kv_cache import LayerCache
 from launcher.model.weights import LayerNorm, Linear
 from launcher.spec import Activation
-from launcher.storage import STORAGES, Storage
+from launcher.storage import HALF_TYPES, STORAGES, Storage
 from launcher.util.sizes import ceil_div, round_up
 
 _FFI_TARGET = "launch_cpu"
@@ -54,6 +54,8 @@ class CpuKernels:
     spare_rows = 16
     is_dynamic = True
     cache_type = "float32"
+    native_types: tuple[str, ...] = HALF_TYPES
+    loading_threads = 1
 
     def __init__(self, threads: int) -> None:
         self._code = _start_native_code()

@@ -14,12 +14,14 @@ from launcher.model.kernels import ACTIVATIONS, Pieces
 from launcher.model.kernels.xla.decode_attention import DecodeMetadata, decode_attention
 from launcher.model.kernels.xla.prefill_attention import PrefillMetadata, prefill_attention
 from launcher.model.kernels.xla.products import Arithmetic, dequantize
+from launcher.model.kernels.xla.rounding import quantize
 from launcher.model.kv_cache import LayerCache
 from launcher.model.weights import LayerNorm, Linear
 from launcher.spec import Activation
 from launcher.storage import Storage
 from launcher.util.copying import copy_values
 from launcher.util.sizes import ceil_div
+from launcher.util.threads import run_in_threads
 
 _EXACT = Arithmetic()
 
@@ -30,9 +32,11 @@ class XlaKernels:
     spare_rows = 8
     is_dynamic = False
 
-    def __init__(self, arithmetic: Arithmetic = _EXACT) -> None:
+    def __init__(self, arithmetic: Arithmetic = _EXACT, loading_threads: int = 1) -> None:
         self._arithmetic = arithmetic
         self.cache_type = arithmetic.operand_type
+        self.native_types = arithmetic.native_types
+        self.loading_threads = loading_threads
         self.identity = f"xla {arithmetic}"
 
     def padded_outputs(self, outputs: int) -> int:
@@ -40,31 +44,19 @@ class XlaKernels:
 
     def pack(self, pieces: Pieces, inputs: int, outputs: int, dtype: np.dtype, kept: bool = True) -> np.ndarray:
         matrix = np.zeros((inputs, outputs), dtype)
-        for (row, column), values in pieces:
+
+        def copy(piece: tuple[tuple[int, ...], np.ndarray]) -> None:
+            (row, column), values = piece
             copy_values(values, matrix[row : row + values.shape[0], column : column + values.shape[1]])
+
+        run_in_threads(copy, pieces, self.loading_threads)
         return matrix
 
     def sample_columns(self, layer: Linear, count: int) -> np.ndarray:
         return np.asarray(layer.weight[:, :: ceil_div(layer.outputs, count)])
 
     def quantize(self, layer: Linear, storage: Storage, means: np.ndarray, factors: np.ndarray) -> Any:
-        inputs, outputs = layer.weight.shape
-        groups = ceil_div(inputs, storage.group)
-        highest = int(storage.largest)
-        integers = np.zeros((groups, storage.group, outputs), np.int8)
-        scales = np.zeros((groups, 1, outputs), jnp.bfloat16)
-        with np.errstate(invalid="ignore"):  # a weight that is not finite lives on in its scale
-            for group in range(groups):
-                rows = slice(group * storage.group, (group + 1) * storage.group)
-                values = (layer.weight[rows].astype(np.float32) - means[rows, None]) * factors[rows, None]
-                scales[group] = np.abs(values).max(0) / storage.largest
-                scale = scales[group].astype(np.float32)
-                steps = np.rint(values / np.where(scale, scale, 1))
-                integers[group, : len(values)] = steps.clip(-highest - 1, highest)
-        if storage.bits == 4:  # each byte holds an input from either half of the group
-            low, high = np.split(integers, 2, 1)
-            integers = high << 4 | low & 15
-        return integers, scales
+        return quantize(np.asarray(layer.weight), storage, means, factors, self.loading_threads)
 
     def empty_cache(self, pages: int, heads: int, head_dim: int) -> LayerCache:
         zeros = jnp.zeros((pages, PAGE, heads, head_dim), self.cache_type)

@@ -11,13 +11,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import optimization_barrier
 
-from launcher.storage import Storage
+from launcher.storage import HALF_TYPES, TERMS, Storage
 
 Integers = tuple[Array, Array]  # [groups, group, outputs], and their scales [groups, 1, outputs]
 
 # By default GPUs multiply float32 as TensorFloat-32, and TPUs as bfloat16.
 _FLOAT32 = jax.lax.Precision.HIGHEST
-_TERMS = {"bfloat16": 3, "float16": 2}  # how many hold a float32, to 24 and to 22 bits
 _BITS = {"bfloat16": (8, 7), "float16": (5, 10)}  # of the exponent and the mantissa
 
 
@@ -25,7 +24,7 @@ _BITS = {"bfloat16": (8, 7), "float16": (5, 10)}  # of the exponent and the mant
 class Arithmetic:
     """How one kind of device multiplies, at one precision."""
 
-    native_types: tuple[str, ...] = ("bfloat16", "float16")  # that the device multiplies; integers take the first
+    native_types: tuple[str, ...] = HALF_TYPES  # that the device multiplies; integers take the first
     precision: str = "auto"
     cudnn_head_dim: int = 0  # the largest head that cuDNN's fused attention takes on this device, if it has that
 
@@ -34,7 +33,7 @@ class Arithmetic:
         """The type of the cache, and of what a lossy precision multiplies."""
         if self.precision == "auto":
             return "float32"
-        return self.precision if self.precision in _TERMS else self.native_types[0]
+        return self.precision if self.precision in TERMS else self.native_types[0]
 
     def has_fused_attention(self, head_dim: int) -> bool:
         """Whether cuDNN can attend at this precision. It takes only 16-bit types, so never at `auto`."""
@@ -47,7 +46,7 @@ class Arithmetic:
             return self.contract("ri,io->ro", x, weight)
         if dtype not in self.native_types:
             return self.contract("ri,io->ro", *optimization_barrier((x, weight)))
-        terms = _TERMS[dtype] if self.precision == "auto" else 1
+        terms = TERMS[dtype] if self.precision == "auto" else 1
         return _within_range(lambda rows: self._product_in_terms(rows, weight, terms), x, dtype)
 
     def integer_product(self, x: Array, weight: Integers, storage: Storage) -> Array:
