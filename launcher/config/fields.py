@@ -148,6 +148,7 @@ class Config:
     stored_bytes: int = 4  # of a weight, for planning without the checkpoint
     quantized_bits: int | None = None  # of the stored matrices, likewise
     exact_bytes: int = 4  # known to be enough for each weight of `checkpoint`
+    half_type: str = "bfloat16"  # the 16-bit type, where either count of bytes is 2
     batch: int = 1  # what the original tool predicts at once
     assumed: tuple[str, ...] = ()  # the fields of `spec` that a weight file does not state, and that its tool fixes
     generation: Mapping[str, Any] = field(default_factory=dict, compare=False)  # as in generation_config.json

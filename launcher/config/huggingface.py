@@ -207,7 +207,14 @@ def read(path: Path, fields: Fields) -> Config:
     bits = _quantized_bits(fields)
     stored_bytes = 2 if dtype in ("bfloat16", "float16") and bits is None else 4
     return Config(
-        path, spec, NAME, fields, fields.token_ids("eos_token_id"), stored_bytes=stored_bytes, quantized_bits=bits
+        path,
+        spec,
+        NAME,
+        fields,
+        fields.token_ids("eos_token_id"),
+        stored_bytes=stored_bytes,
+        quantized_bits=bits,
+        half_type="float16" if dtype == "float16" else "bfloat16",
     )
 
 

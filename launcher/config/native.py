@@ -78,6 +78,7 @@ def read(path: Path, fields: Fields) -> Config:
         revision=fields.text("revision"),
         tokenizer=fields.text("tokenizer"),
         exact_bytes=fields.choice("exact_dtype", {"float32": 4, "bfloat16": 2, "float16": 2}, "float32"),
+        half_type="float16" if fields.values.get("exact_dtype") == "float16" else "bfloat16",
     )
 
 

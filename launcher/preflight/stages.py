@@ -162,10 +162,10 @@ class Preflight:
         return Demand(footprint, work, self.context, self.run.batch, self.mesh, stored_type=self._stored_type(fetch))
 
     def _stored_type(self, fetch: bool) -> str:
-        """The type of a typical matrix. Where only a config says that 16 bits are enough, they are bfloat16."""
+        """The type of a typical matrix, or the narrower one that its config records as exact."""
         _, tensors = self._best_known(fetch)
         dtype = tensors["layers.0.mlp_out.weight"].dtype
-        return "bfloat16" if self._exact_bytes < dtype.itemsize else dtype.name
+        return self.config.half_type if self._exact_bytes < dtype.itemsize else dtype.name
 
     def _best_known(self, fetch: bool) -> tuple[ModelSpec, dict[str, Tensor]]:
         """The spec and the tensors if they are here or may be fetched, and otherwise what the config expects."""

@@ -11,7 +11,7 @@ from launcher.mesh.axes import MeshShape
 from launcher.mesh.memory import Footprint
 from launcher.mesh.planner import Demand, rank_meshes
 from launcher.mesh.shapes import Work
-from tests.opening import planning
+from tests.opening import planning, without_weights
 from tests.tiny import make_tiny
 
 
@@ -87,5 +87,8 @@ def test_a_step_is_timed_at_the_rate_of_the_type_in_use(devices, precision, stor
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-def test_a_plan_takes_the_type_from_the_files(tmp_path, dtype):
-    assert planning(make_tiny(tmp_path, dtype=dtype).folder, "t4").best.plan.demand.stored_type == dtype
+def test_a_plan_takes_the_type_from_the_files_or_else_the_config(tmp_path, dtype):
+    tiny = make_tiny(tmp_path, dtype=dtype)
+    assert planning(tiny.folder, "t4").best.plan.demand.stored_type == dtype
+    tiny.config["dtype"] = dtype
+    assert planning(without_weights(tiny.save()).folder, "t4").best.plan.demand.stored_type == dtype

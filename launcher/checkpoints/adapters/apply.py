@@ -27,5 +27,5 @@ def headers_of(spec: ModelSpec, config: Config, value_bytes: int) -> dict[str, T
     def read(_box: Box) -> np.ndarray:
         raise AssertionError("a header has no values")
 
-    dtype = np.float16 if value_bytes == 2 else np.float32
+    dtype = config.half_type if value_bytes == 2 else "float32"
     return {name: sliceable(config.path, each.shape, dtype, read) for name, each in spec.tensors().items()}
