@@ -84,6 +84,7 @@ class Sampler:
     # The stages to compile, which every row then runs. With None all are compiled, and each row branches to its own.
     stages: SamplerStages | None
 
+    @partial(jax.jit, static_argnums=0)  # traced once for all the programs that have it
     def sample(self, logits: Array, row: SamplingMetadata) -> SamplerOutput:
         options = RowOptions(*row.options)
         needs = SamplerStages.of(options, row.known == PICK)

@@ -201,7 +201,8 @@ class CpuKernels:
             result = function(*jax.tree.map(lambda array: array[index], rows))
             return jax.tree.map(lambda array, value: array.at[index].set(value), results, result)
 
-        empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(jax.vmap(function), *rows))
+        one = jax.eval_shape(function, *jax.tree.map(lambda array: array[0], rows))
+        empty = jax.tree.map(lambda part: jnp.zeros((len(rows[0]), *part.shape), part.dtype), one)
         return jax.lax.fori_loop(0, num_tokens[0], fill_row, empty)
 
     def _allocate(self, shape: tuple[int, ...]) -> Array:
