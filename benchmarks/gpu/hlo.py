@@ -39,7 +39,8 @@ class Kernel:
 
     @property
     def updates_in_place(self) -> bool:
-        return "scatter" in self.name and self.writes == self.reads[0]
+        is_update = "scatter" in self.name or "dynamic_update_slice" in self.name
+        return is_update and self.writes == self.reads[0]
 
 
 def kernels_of(program: jax.stages.Compiled) -> list[Kernel]:
@@ -84,6 +85,7 @@ class DecodeStep:
     read_bytes: float
     needed_bytes: float  # the weights, and the pages in view
     largest_write: int
+    scratch_bytes: int
     smallest_matrix: int
     waits_for_the_host: bool
 
@@ -103,6 +105,7 @@ class DecodeStep:
             read_bytes=bytes_read(kernels, shape.pages * page_bytes, step.pages * page_bytes) / len(windows),
             needed_bytes=weight_bytes + 2 * sequences * (position // PAGE + 1) * page_bytes,
             largest_write=largest_write(kernels),
+            scratch_bytes=programs[key].memory_analysis().temp_size_in_bytes,
             smallest_matrix=sum(leaf.nbytes for leaf in jax.tree.leaves(layer.attention.out_proj.weight)),
             waits_for_the_host=any(map(waits_for_the_host, programs.values())),
         )

@@ -52,4 +52,5 @@ def test_gpt_j_6b_decodes_on_an_h100_with_no_branch_and_no_copy(sequences, posit
     step = DecodeStep.of(executor, ModelRunner(executor, WorkShape.holding(64, 2048, 2048)), sequences, position)
     assert not step.waits_for_the_host
     assert step.largest_write < step.smallest_matrix / 2
+    assert step.scratch_bytes < step.smallest_matrix
     assert 1 <= step.read_bytes / step.needed_bytes < 1.1
