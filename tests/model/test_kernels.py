@@ -1,5 +1,6 @@
 """The CPU kernels against the XLA kernels, on odd sizes and on other processors' code."""
 
+import math
 import platform
 import re
 import sys
@@ -52,6 +53,17 @@ def test_linear_and_look_up(dtype, inputs, outputs):
                 np.asarray(fast[2](x, fast[1], np.int32([num_tokens]), *extras))[:num_tokens], whole[:num_tokens]
             )
     np.testing.assert_array_equal(jax.jit(fast[0].look_up)(fast[1], np.arange(outputs)), matrix.T.astype(np.float32))
+
+
+def test_the_fused_exact_gelu_is_accurate_to_float32():
+    kernels = CpuKernels(usable_cores())
+    x = np.float32([*np.linspace(-12, 12, 4001), 1e-20, -1e-20, 3e38, -3e38, np.inf, np.nan])
+    layer = as_linear(kernels, np.zeros((1, len(x)), np.float32), x)  # its bias is the activation's input
+    linear = jax.jit(kernels.linear, static_argnums=3)
+    arguments = (np.zeros((1, 1), np.float32), layer, np.int32([1]), "gelu_erf")
+    assert "erf" not in linear.lower(*arguments).as_text()
+    exact = [value * math.erfc(-value / math.sqrt(2)) / 2 for value in x.tolist()]
+    np.testing.assert_allclose(linear(*arguments)[0], exact, rtol=4e-7, atol=1e-8)
 
 
 @pytest.mark.parametrize("kind", BOTH, ids=["numba", "jax"])

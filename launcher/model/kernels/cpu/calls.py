@@ -128,7 +128,7 @@ class CpuKernels:
         activation: Activation | None = None,
         residual: Array | None = None,
     ) -> Array:
-        if activation not in (None, "gelu_tanh"):  # the only one that the kernel has
+        if activation not in signatures.FUSED_ACTIVATIONS:
             y = ACTIVATIONS[activation](self.linear(x, layer, num_tokens))
             return y if residual is None else y + residual
         rows = len(x)
@@ -146,7 +146,7 @@ class CpuKernels:
             "panels": padded_outputs // PANEL,
             "groups": x.shape[1] // (layer.storage.group or 1),
             "residual_width": added.shape[1],
-            "gelu": activation is not None,
+            "activation": signatures.FUSED_ACTIVATIONS.index(activation),
             "threads": self._code.threads,
         }
         inputs = {

@@ -17,6 +17,8 @@ from launcher.storage import STORAGES, Storage
 # Places in a job. The first of the sizes is the kernel's own index.
 ITEMS_WORD, SIZES_WORD, FIRST_BUFFER_WORD = range(3)
 MOST_JOB_WORDS = 32
+# What `linear` can apply. Its size `activation` is a place in this.
+FUSED_ACTIVATIONS = (None, "gelu_tanh", "gelu_erf")
 
 
 @dataclass(frozen=True)
@@ -126,7 +128,17 @@ ATTEND = Signature(
 def linear(storage: Storage) -> Signature:
     return Signature(
         f"linear_{storage.name}",
-        sizes=("rows", "inputs", "outputs", "padded_outputs", "panels", "groups", "residual_width", "gelu", "threads"),
+        sizes=(
+            "rows",
+            "inputs",
+            "outputs",
+            "padded_outputs",
+            "panels",
+            "groups",
+            "residual_width",
+            "activation",
+            "threads",
+        ),
         inputs={
             "num_tokens": _ints(1),
             "x": Buffer("int16" if storage.group else "float32", ("rows", "inputs")),
