@@ -18,7 +18,7 @@ BENCHMARKS = {
     "startup": ("standalone.startup", "The time of --help, doctor and device discovery"),
     "loading": ("standalone.loading", "What verifying checksums adds to loading"),
     "adapter": ("standalone.adapter", "What a LoRA adds to the time and memory of loading GPT-J-6B"),
-    "full-size": ("standalone.full_size", "Loading, running and converting GPT-J-6B and GPT-Neo 2.7B"),
+    "full-size": ("standalone.full_size", "Loading, running and converting GPT-J-6B, GPT-Neo 2.7B and a GPT-NeoX"),
     "planner": ("standalone.planner", "The memory estimate's error, and the planner's speed"),
     "soak": ("standalone.soak", "The server's results and memory under ten minutes of mixed load"),
     "gpu": ("gpu.run", "An NVIDIA card's reports, numbers and speed, beside transformers"),

@@ -11,8 +11,8 @@ from tests.torch_files import save_torch
 ROW_PARALLEL = ("attention.dense", "mlp.dense_4h_to_h")
 
 
-def native_settings(tiny):
-    config = tiny.config
+def native_settings(config):
+    """gpt-neox's keys for a config of transformers."""
     return {
         "num_layers": config["num_hidden_layers"],
         "hidden_size": config["hidden_size"],
@@ -22,7 +22,7 @@ def native_settings(tiny):
         "pos_emb": "rotary",
         "rotary_pct": config["rotary_pct"],
         "gpt_j_residual": config.get("use_parallel_residual", True),
-        "no_weight_tying": "embed_out.weight" in tiny.tensors,
+        "no_weight_tying": not config.get("tie_word_embeddings"),
     }
 
 
@@ -58,7 +58,7 @@ def save_native(tiny, run, *, ranks=2, pipeline=True, step=10, row_head=False, n
     """Writes one step, `latest` and a tokenizer. Returns the step's folder, which has the only config."""
     folder = run / f"global_step{step}"
     (folder / "configs").mkdir(parents=True)
-    settings = native_settings(tiny) | settings
+    settings = native_settings(tiny.config) | settings
     layers = [{} for _ in range(ranks)]
     for whole_name, values in tiny.tensors.items():
         index, name = place_of(whole_name, settings["num_layers"])

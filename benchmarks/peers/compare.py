@@ -4,6 +4,7 @@ import contextlib
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
 from statistics import fmean, median
@@ -19,14 +20,15 @@ from launcher.devices.cpu import cpu_devices, instruction_set, usable_cores
 DECODE, BATCH, PREFILL = WORKLOADS
 SAMPLED = replace(DECODE, name="sampled")
 COLUMNS = DECODE, SAMPLED, BATCH, PREFILL
+PEER_NAMES = ("transformers", "ctranslate2", "openvino", "llama_cpp")
 
 
-def field_for(model: str, precision: str) -> list[Entrant]:
+def field_for(model: str, precision: str, peers: Sequence[str] = PEER_NAMES) -> list[Entrant]:
     stand_in = SAME_SHAPE.get(model, model)
     runs = {"launch": model, "transformers": model, "ctranslate2": stand_in, "openvino": model, "llama_cpp": stand_in}
     return [
         Entrant(engine, runs[engine], precision, speculates)
-        for engine in runs
+        for engine in ("launch", *peers)
         for speculates in (False, True)
         if (engine, speculates) != ("ctranslate2", True) and (engine, precision) != ("transformers", "int8")
     ]
@@ -51,14 +53,17 @@ def start_cells(entrant: Entrant, prompt: list[int]) -> list[str]:
 
 def main() -> None:
     parser = parser_with_text(__doc__)
-    parser.add_argument("--model", default="gpt-neo-125m", choices=["gpt-neo-125m", "gpt2", "gpt2-medium"])
+    parser.add_argument(
+        "--model", default="gpt-neo-125m", choices=["gpt-neo-125m", "gpt2", "gpt2-medium", "pythia-70m"]
+    )
+    parser.add_argument("--peers", nargs="+", default=PEER_NAMES, choices=PEER_NAMES, help="default: all")
     parser.add_argument("--precision", default="float32", choices=["float32", "int8"])
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
 
     tokens = token_stream(arguments.text, arguments.model)
     limits = Limits()
-    field = field_for(arguments.model, arguments.precision)
+    field = field_for(arguments.model, arguments.precision, arguments.peers)
     seconds: dict[tuple[Entrant, Workload], list[float]] = defaultdict(list)
     bandwidths = []
     agreeing = defaultdict(list)

@@ -15,7 +15,7 @@ from benchmarks.common.inputs import folder_of
 from benchmarks.peers.engines import Job
 from launcher.devices.cpu import usable_cores
 
-PEERS = ROOT / "benchmarks/.peers"
+PEERS = Path(os.environ.get("BENCHMARK_PEERS") or ROOT / "benchmarks/.peers")
 PEER_PYTHON = PEERS / "run/bin/python"
 SAME_SHAPE = {"gpt-neo-125m": "gpt2"}  # for engines that cannot run GPT-Neo
 QUIET = {**os.environ, "CI": "true", "HF_HUB_OFFLINE": "1"}  # CI turns OpenVINO's telemetry off

@@ -10,6 +10,7 @@ from benchmarks import ROOT
 from benchmarks.common.arguments import parser_with_text
 from benchmarks.common.inputs import folder_of, passages
 from benchmarks.peers.entrants import PEER_PYTHON, QUIET
+from benchmarks.peers.plain_scoring import transformers_scores
 from tests.lambada import as_pair
 from tests.serving import serving
 
@@ -40,8 +41,10 @@ def main() -> None:
     parser.add_argument("--model", default="gpt-neo-125m")
     parser.add_argument("--compared", type=int, default=320, help="passages that the harness also scores")
     parser.add_argument("--precision", default="auto", help="any other is scored by `Model.score` alone")
+    parser.add_argument("--passages", type=int, help="score only the first so many")
+    parser.add_argument("--plain", action="store_true", help="compare every passage with transformers, not the harness")
     arguments = parser.parse_args()
-    pairs = [as_pair(passage) for passage in passages(arguments.text)]
+    pairs = [as_pair(passage) for passage in passages(arguments.text)[: arguments.passages]]
     model = launcher.load(arguments.model, devices="cpu", precision=arguments.precision)
     compared = pairs[: arguments.compared]
     folder = str(folder_of(arguments.model))
@@ -54,6 +57,11 @@ def main() -> None:
     print("| Scored by | Passages | Perplexity | Accuracy | Passages/s |\n" + "|---" * 5 + "|")
     report(f"`Model.score`, `{arguments.precision}`", *ours(pairs))
     if arguments.precision != "auto":
+        return
+    if arguments.plain:
+        seconds, exact, rounded = transformers_scores(folder, pairs)
+        report("transformers, float32", seconds, exact)
+        report("The same, with its logits rounded to float16", seconds, rounded)
         return
     report("`Model.score`", *ours(compared))
     for size in (1, 16):

@@ -110,11 +110,11 @@ def test_damaged_and_mixed_files_are_named(tmp_path):
 def test_a_wrong_config_is_refused_by_the_copies_or_the_saved_arguments(tmp_path):
     tiny = neox(tmp_path)
     step = save_native(tiny, tmp_path / "run")
-    (mine := tmp_path / "run/mine.yml").write_text(json.dumps(native_settings(tiny) | {"gpt_j_residual": False}))
+    (mine := tmp_path / "run/mine.yml").write_text(json.dumps(native_settings(tiny.config) | {"gpt_j_residual": False}))
     with pytest.raises(InputError, match="parallel_block False against True"):
         opened(mine)
     shutil.rmtree(step / "configs")
-    mine.write_text(json.dumps(native_settings(tiny) | {"num_attention_heads": 2}))
+    mine.write_text(json.dumps(native_settings(tiny.config) | {"num_attention_heads": 2}))
     with pytest.raises(InputError, match=r"says 2 heads.* trained with 4"):
         opened(mine)
 
@@ -128,7 +128,7 @@ def test_several_files_are_merged_and_their_paths_start_from_the_clone(tmp_path)
     (data := tmp_path / "clone/data").mkdir()
     (data / "words.json").write_text(json.dumps(vocabulary()))
     (data / "pairs.txt").write_text("\n".join(map(" ".join, MERGES)), "utf-8")
-    settings = {key.replace("_", "-"): value for key, value in native_settings(tiny).items()}
+    settings = {key.replace("_", "-"): value for key, value in native_settings(tiny.config).items()}
     (configs / "extra.yml").write_text(json.dumps({"rotary_pct": settings.pop("rotary-pct"), "log-interval": 1}))
     (configs / "model.yml").write_text(json.dumps(settings | {"log_interval": 2}))
     setup = {
@@ -170,7 +170,9 @@ def test_the_layout_of_the_20b_release_and_a_tokenizer_of_another_name(tmp_path)
 def test_a_fine_tunes_base_never_stands_in_for_it(tmp_path):
     tiny = neox(tmp_path)
     save_native(tiny, tmp_path / "base")
-    (config := tmp_path / "tune.yml").write_text(json.dumps(native_settings(tiny) | {"load": "base", "save": "tuned"}))
+    (config := tmp_path / "tune.yml").write_text(
+        json.dumps(native_settings(tiny.config) | {"load": "base", "save": "tuned"})
+    )
     with pytest.raises(InputError, match="'tuned', which holds no weights"):
         launcher.load(config)
     assert planning(config, "cpu").preflight.early_spec.vocab_size == 50304
