@@ -8,7 +8,10 @@ from launcher.config import huggingface
 from launcher.config.fields import Config, Fields
 from launcher.errors import InputError
 
-_UNSTATED = {"activation": "activation_function", "norm_epsilon": "layer_norm_epsilon"}
+_UNSTATED = {
+    "activation": {"activation_function", "hidden_act"},
+    "norm_epsilon": {"layer_norm_epsilon", "layer_norm_eps"},
+}
 
 
 def embedded_config(path: Any, dialect: str, values: Mapping[str, Any], **assumed: Any) -> Config:
@@ -17,5 +20,5 @@ def embedded_config(path: Any, dialect: str, values: Mapping[str, Any], **assume
         config = huggingface.read(path, Fields({**assumed, **values}))
     except InputError as error:
         raise InputError(f"the config inside {path}: ", *error.parts) from None
-    unstated = tuple(name for name, key in _UNSTATED.items() if key not in values)
+    unstated = tuple(name for name, keys in _UNSTATED.items() if keys.isdisjoint(values))
     return replace(config, dialect=dialect, assumed=unstated)

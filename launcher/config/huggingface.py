@@ -103,12 +103,15 @@ def _read_gpt_neox(fields: Fields, head_dim: int) -> dict[str, Any]:
     }
 
 
+def rotary_share(dims: int, head_dim: int) -> float:
+    """The rotary_pct that gives `dims` features, though its readers round their product down."""
+    share = dims / head_dim
+    return share if int(head_dim * share) == dims else math.nextafter(share, 1)
+
+
 def _write_gpt_neox(spec: ModelSpec) -> dict[str, Any]:
-    share = spec.rotary_dims / spec.head_dim
-    if int(spec.head_dim * share) < spec.rotary_dims:  # readers round the product down
-        share = math.nextafter(share, 1)
     return {
-        "rotary_pct": share,
+        "rotary_pct": rotary_share(spec.rotary_dims, spec.head_dim),
         "rotary_emb_base": spec.rotary_base,
         "use_parallel_residual": spec.parallel_block,
         "attention_bias": spec.qkv_bias,

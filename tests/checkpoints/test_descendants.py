@@ -70,9 +70,10 @@ def test_buffers_are_ignored_and_a_wrong_config_is_refused(tmp_path, family, buf
     "sign", [{"auto_map": {"AutoConfig": "own.Config"}}, {"head_dim": 4}, {"_name_or_path": "a/codegen2-1B"}]
 )
 def test_a_codegen_with_code_of_its_own_must_state_its_cores(tmp_path, sign):
-    tiny = make_tiny(tmp_path, "codegen", heads=8, head_dim=4, **sign)
+    tiny = make_tiny(tmp_path, "codegen", heads=8, head_dim=4)
+    tiny.config |= sign
     with pytest.raises(InputError, match='Add "mp_num": N'):
-        opened(tiny)
+        opened(tiny.save())
     sizes = f"family: codegen\nlayers: 2\nheads: 8\nwidth: 32\nvocab_size: {TOKENS}\ncontext: 96\nrotary_dims: 4\n"
     (ours := tmp_path / "ours.yaml").write_text(sizes)
     with pytest.raises(InputError, match="Add qkv_cores: N"):
@@ -136,8 +137,10 @@ def test_a_codegen_converts_to_mesh_transformer_jax_but_not_to_gguf(tmp_path):
     assert "CodeGen's architecture" in refusal("convert", "--config", tiny, "--to", "gguf", "--output", tmp_path / "a")
 
 
-def test_gguf_has_whole_queries_then_keys_then_values(tmp_path):
-    tiny = make_tiny(tmp_path / "source", "gpt_neox", tie_word_embeddings=True, rotary_emb_base=50)
+def test_gguf_has_whole_queries_then_keys_then_values_and_reads_back(tmp_path):
+    tiny = make_tiny(
+        tmp_path / "source", "gpt_neox", tie_word_embeddings=True, rotary_emb_base=50, hidden_act="gelu_new"
+    )
     output = converted(tiny, tmp_path / "a.gguf", "gguf")
     require_earlier_output(output)
     reader = gguf.GGUFReader(output)
@@ -149,6 +152,7 @@ def test_gguf_has_whole_queries_then_keys_then_values(tmp_path):
         tensors["blk.1.attn_qkv.weight"], fused.reshape(4, 3, -1).swapaxes(0, 1).reshape(144, 48)
     )
     np.testing.assert_array_equal(tensors["output.weight"], tiny.tensors["gpt_neox.embed_in.weight"])
+    check_predictions(tiny, output)
 
 
 @pytest.mark.skipif(not shutil.which("llama-completion"), reason="llama.cpp's programs are not on the PATH")

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from tests.command import LAUNCH, ROOT, launch
+from tests.opening import planning
 from tests.originals import GPT_J_6B, NEO_2_7B, write_json
 from tests.plans import plan_command
 
@@ -18,6 +19,16 @@ def test_where_nothing_fits_it_says_what_would(tmp_path):
     arguments = ("--devices", "gpu-6GiB:1", "--precision", "int8", "--output", tmp_path / "new.json")
     assert "gpt-neo itself needs" in plan_command("--config", config, *arguments, status=3).stderr
     assert not (tmp_path / "new.json").exists()
+
+
+@pytest.mark.parametrize("devices", ["a100:2", "rtx3090:3", "rtx4090:4", "v100:5", "t4:6", "t4:7", "t4:8"])
+def test_neox_20b_fits_on_2_to_8_cards_that_are_each_too_small(devices):
+    best = planning("gpt-neox-20b", devices).best
+    weights = 2 * 20_554_567_680  # in float16
+    assert not best.shortfall
+    assert weights > best.plan.devices[0].memory_bytes
+    assert best.plan.mesh.model > 1
+    assert weights < best.memory.total * best.plan.mesh.model < 1.5 * weights
 
 
 def test_the_report_draws_each_device_and_gives_its_reason():

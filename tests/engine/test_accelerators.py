@@ -18,7 +18,13 @@ H100 = SHARED / "data/h100_sxm.txtpb"
 
 @pytest.mark.parametrize(
     ("name", "platform", "data", "shards"),
-    [("gpt-j-6b", "tpu", 1, 8), ("gpt-j-6b", "tpu", 4, 8), ("gpt-j-6b", "tpu", 1, 32), ("gpt-j-6b", "cuda", 1, 1)],
+    [
+        ("gpt-j-6b", "tpu", 1, 8),
+        ("gpt-j-6b", "tpu", 4, 8),
+        ("gpt-j-6b", "tpu", 1, 32),
+        ("gpt-j-6b", "cuda", 1, 1),
+        *[("gpt-neox-20b", "cuda", 1, cards) for cards in (2, 3, 8)],
+    ],
 )
 def test_the_steps_lower_for_accelerators(name, platform, data, shards):
     def export(jitted, shapes):

@@ -13,6 +13,7 @@ from launcher.checkpoints.pinned import PinnedFile, PinnedFiles
 from launcher.checkpoints.tensor import Tensor
 from launcher.config.embedded import embedded_config
 from launcher.config.fields import Fields
+from launcher.config.huggingface import rotary_share
 from launcher.errors import InputError, brief
 
 log = logging.getLogger(__name__)
@@ -22,15 +23,28 @@ _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: 
 _STRING = 8
 _ARRAY = 9
 _MOST_ITEMS = 4 * MOST_TOKENS  # of all arrays together: tokens, their types and scores, and merges
-# GGUF's keys, each with transformers'.
+# By architecture: GGUF's keys, each with transformers'.
 _SIZES = {
-    "gpt2.block_count": "n_layer",
-    "gpt2.context_length": "n_positions",
-    "gpt2.embedding_length": "n_embd",
-    "gpt2.feed_forward_length": "n_inner",
-    "gpt2.attention.head_count": "n_head",
-    "gpt2.attention.layer_norm_epsilon": "layer_norm_epsilon",
+    "gpt2": {
+        "block_count": "n_layer",
+        "context_length": "n_positions",
+        "embedding_length": "n_embd",
+        "feed_forward_length": "n_inner",
+        "attention.head_count": "n_head",
+        "attention.layer_norm_epsilon": "layer_norm_epsilon",
+    },
+    "gptneox": {
+        "block_count": "num_hidden_layers",
+        "context_length": "max_position_embeddings",
+        "embedding_length": "hidden_size",
+        "feed_forward_length": "intermediate_size",
+        "attention.head_count": "num_attention_heads",
+        "attention.layer_norm_epsilon": "layer_norm_eps",
+        "use_parallel_residual": "use_parallel_residual",
+    },
 }
+# What llama.cpp fixes in code. It has only the tanh GELU.
+_ASSUMED = {"gpt2": {"model_type": "gpt2"}, "gptneox": {"model_type": "gpt_neox", "hidden_act": "gelu_new"}}
 _SAMPLING = {
     "general.sampling.temp": "temperature",
     "general.sampling.top_k": "top_k",
@@ -74,25 +88,40 @@ def read_headers(file: PinnedFile, _files: PinnedFiles) -> dict[str, Tensor]:
 def describe(file: PinnedFile) -> Description:
     with file.open() as opened:
         _, metadata = _read_metadata(file, Cursor(opened, file.size))
-    for key in _SIZES:
-        require(key in metadata, f"it has no {key}")
+    architecture = metadata["general.architecture"]
     prefix = "tokenizer.ggml."
     of_tokens = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
-    values = {ours: metadata[key] for key, ours in _SIZES.items()}
-    values["vocab_size"] = len(of_tokens.get("tokens", ())) or metadata.get("gpt2.vocab_size")
+    values = _model_values(metadata, architecture)
+    values["vocab_size"] = len(of_tokens.get("tokens", ())) or metadata.get(f"{architecture}.vocab_size")
     if ends := [of_tokens[key] for key in _END_TOKENS if key in of_tokens]:
         values["eos_token_id"] = ends
-    config = embedded_config(file.path, "gguf", values, model_type="gpt2")
+    config = embedded_config(file.path, "gguf", values, **_ASSUMED[architecture])
     generation = {ours: metadata[key] for key, ours in _SAMPLING.items() if key in metadata}
     tokenizer = _tokenizer(file, of_tokens, metadata.get("tokenizer.chat_template"))
     return Description(replace(config, generation=generation), tokenizer)
+
+
+def _model_values(metadata: dict[str, Any], architecture: str) -> dict[str, Any]:
+    """The model's sizes and settings, by transformers' keys."""
+    values = {}
+    for key, ours in _SIZES[architecture].items():
+        require(f"{architecture}.{key}" in metadata, f"it has no {architecture}.{key}")
+        values[ours] = metadata[f"{architecture}.{key}"]
+    if architecture == "gptneox":
+        head_dim = values["hidden_size"] // max(1, values["num_attention_heads"])
+        dims = metadata.get("gptneox.rope.dimension_count", head_dim)
+        values["rotary_pct"] = rotary_share(dims, max(1, head_dim))
+        values["rotary_emb_base"] = metadata.get("gptneox.rope.freq_base")
+        scaling = metadata.get("gptneox.rope.scaling.type", "none")
+        values["rope_scaling"] = None if scaling == "none" else {"type": scaling}
+    return values
 
 
 def _tokenizer(file: PinnedFile, values: dict[str, Any], chat_template: object) -> BpeTables | None:
     if not values.get("tokens"):
         return None
     kind = (values.get("model"), values.get("pre", "default"))
-    if kind not in (("gpt2", "gpt-2"), ("gpt2", "default")):
+    if kind not in (("gpt2", "gpt-2"), ("gpt2", "default"), ("gpt2", "olmo")):  # the last is GPT-NeoX's
         log.warning("the tokenizer inside %s is not read, since it is unlike GPT-2's: it is %s", file, brief(kind))
         return None
     tokens = list(values["tokens"])
@@ -138,9 +167,9 @@ def _read_metadata(file: PinnedFile, cursor: Cursor) -> tuple[int, dict[str, Any
         else:
             metadata[key] = _read_value(cursor, kind)
     architecture = metadata.get("general.architecture")
-    if architecture != "gpt2":
+    if architecture not in tuple(_SIZES):
         raise InputError(
-            f"{file} has the architecture {brief(architecture)}, and the one that launch reads from GGUF is 'gpt2'. "
+            f"{file} has the architecture {brief(architecture)}, and launch reads only 'gpt2' and 'gptneox' from GGUF. "
             "Use the checkpoint that it came from."
         )
     return tensor_count, metadata

@@ -1,4 +1,4 @@
-"""llama.cpp's names for GPT-2. Matrices are [outputs, inputs]."""
+"""llama.cpp's names for GPT-2 and GPT-NeoX. Matrices are [outputs, inputs]."""
 
 from launcher.checkpoints.layouts.base import Layout
 from launcher.checkpoints.layouts.modules import QKV, ModuleNames
