@@ -21,7 +21,7 @@ def test_where_nothing_fits_it_says_what_would(tmp_path):
     assert not (tmp_path / "new.json").exists()
 
 
-@pytest.mark.parametrize("devices", ["a100:2", "rtx3090:3", "rtx4090:4", "v100:5", "t4:6", "t4:7", "t4:8"])
+@pytest.mark.parametrize("devices", ["v100-32GiB:2", "rtx3090:3", "rtx4090:4", "v100:5", "t4:6", "t4:7", "t4:8"])
 def test_neox_20b_fits_on_2_to_8_cards_that_are_each_too_small(devices):
     best = planning("gpt-neox-20b", devices).best
     weights = 2 * 20_554_567_680  # in float16
