@@ -22,21 +22,11 @@ _GELU_LINEAR = np.float32(-2 * math.sqrt(2 / math.pi))
 _GELU_CUBIC = np.float32(_GELU_LINEAR * 0.044715)
 # The normal distribution's tail beyond a is e^(-a^2 / 2) t P(t), where t = 1 / (1 + a / 4). These are P's coefficients,
 # highest first: a least-squares fit for a from 0 to 13, with a relative error under 1.5e-7.
-_TAIL = tuple(
-    np.float32(
-        [
-            0.0273633716,
-            -0.161314898,
-            0.314873956,
-            -0.228686616,
-            0.218670011,
-            0.0252148158,
-            0.105864037,
-            0.0981975494,
-            0.0998177102,
-        ]
-    )
+_TAIL_FIT = (
+    *(0.0273633716, -0.161314898, 0.314873956, -0.228686616, 0.218670011),
+    *(0.0252148158, 0.105864037, 0.0981975494, 0.0998177102),
 )
+_TAIL = tuple(np.float32(coefficient) for coefficient in _TAIL_FIT)
 
 
 @native("contract")
