@@ -57,6 +57,12 @@ def test_right_numbers_pass_with_room_to_spare(family, precision, data):
     assert 0 < found.error < comparison.TOLERANCES[precision] / 2
 
 
+def test_the_float64_pass_has_the_original_tools_options_too(monkeypatch):
+    spec = replace(tiny_spec("gpt-neo", 1), windows=(0, 7), rezero=True, macaron=True, embedding_bias=True)
+    monkeypatch.setattr(comparison, "tiny_spec", lambda *_: spec)
+    assert compare("gpt-neo", *on_mesh(model=1), "auto", ProcessGroup()).error < 1e-4
+
+
 def test_the_models_have_every_kind_of_attention():
     specs = [tiny_spec(family, 8) for family in FEATURES]
     assert {spec.positions for spec in specs} == {"learned", "rotary"}
