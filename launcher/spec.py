@@ -8,7 +8,7 @@ from launcher.errors import InputError
 Family = Literal["gpt2", "gpt-neo", "gpt-j", "gpt-neox", "codegen"]
 Activation = Literal["gelu_tanh", "gelu_erf", "relu", "silu"]
 RotaryPairing = Literal["adjacent", "halves"]  # feature 2i turns with 2i + 1, or i with i + rotary_dims / 2
-Axis = Literal["embed", "heads", "mlp", "vocab", "position"]
+Axis = Literal["embed", "heads", "mlp", "vocab", "position", "virtual"]
 
 
 class UnevenHeads(InputError):
@@ -49,6 +49,7 @@ class ModelSpec:
     head_bias: bool = False
     final_norm: bool = True
     qkv_cores: int | None = None  # how many runs of heads CodeGen's fused matrix is stored in, or None if nobody says
+    virtual_tokens: int = 0  # of a soft prompt, whose vectors take the first positions of every sequence
     # Options of the original tools, which transformers lacks.
     rezero: bool = False  # layers have no norms, and scale each branch by a learnt number
     macaron: bool = False  # layers start with a second MLP, and both count half
@@ -89,6 +90,7 @@ class ModelSpec:
             "mlp": self.mlp_width,
             "vocab": self.vocab_size,
             "position": self.context,
+            "virtual": self.virtual_tokens,
         }[axis]
 
     def tensors(self) -> dict[str, TensorSpec]:
@@ -112,6 +114,8 @@ class ModelSpec:
 
         if self.embedding_bias:
             axes["embedding.bias"] = ("embed",)
+        if self.virtual_tokens:
+            axes["soft_prompt.weight"] = ("embed", "virtual")
         if self.positions == "learned":
             axes["positions.weight"] = ("embed", "position")
         for index, window in enumerate(self.windows):

@@ -55,7 +55,7 @@ def bench(
         print(f"{'work':<8} {'prompts':>7} {'in':>5} {'out':>5} {'tokens/s':>9}")
     for standard in WORKLOADS:
         work = replace(standard, prompts=batch) if batch and standard.name == "batch" else standard
-        work = work.within(preflight.context)
+        work = work.within(preflight.context - preflight.vocabulary.virtual_tokens)
         rate = work.counted_tokens / _median_seconds(model, work)
         print(_row(work, rate, as_json), flush=True)
 

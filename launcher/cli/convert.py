@@ -65,6 +65,8 @@ def convert(
     require_earlier_output(output)
     check_destination(output, overwrite, ())
     export = _export_of(preflight, output.name, dtype and dtype.lower(), shards)
+    if export.spec.virtual_tokens and to is not Target.safetensors:
+        raise InputError(f"--to {to} cannot hold a soft prompt. Use --to safetensors, or launch predict as it is.")
     writer.check(export)
     check_destination(output, overwrite, model_files(preflight))
     _require_disk_space(export, dtype, output)

@@ -41,7 +41,7 @@ def generate(model: "Model", params: SamplingParams, jobs: JobList, printer: Pri
             if sequence.finish_reason:
                 started_jobs.popleft()
                 finished += 1
-                prompt_tokens += sequence.prompt_length
+                prompt_tokens += len(sequence.prompt)
                 new_tokens += sequence.new_tokens
                 report(finished / count)
             else:

@@ -96,7 +96,8 @@ class Model:
         sequences = (
             self.new_sequence(tokens, 0, processor, scored_from=context_length) for tokens, context_length in encoded
         )
-        work = Work(len(encoded), max((len(tokens) for tokens, _ in encoded), default=1), scoring=True)
+        longest = processor.longest(max((len(tokens) for tokens, _ in encoded), default=1))
+        work = Work(len(encoded), longest, scoring=True)
         return [_total(sequence.prompt_scores) for sequence in self.run(sequences, work) if sequence.finish_reason]
 
     def input_processor(self, params: SamplingParams) -> InputProcessor:

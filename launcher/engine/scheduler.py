@@ -142,7 +142,7 @@ class Scheduler:
         if not self._manager(sequence).start(sequence, cached_pages):
             return False
         if not place.has_run:  # after a preemption it finds its own pages, which saved the client nothing
-            sequence.num_reused = sequence.num_computed
+            sequence.num_reused = max(0, sequence.num_computed - sequence.virtual_tokens)
         place.has_run = True
         return True
 

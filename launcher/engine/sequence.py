@@ -31,12 +31,16 @@ class Sequence:
         """`fresh_seed` stands in for a seed that was not given. Only sequences of one `cache_scope` share pages."""
         params, vocabulary = processor.params, processor.vocabulary
         self.params = params
-        self.tokens = list(prompt)  # the prompt, then what has been generated
-        self.prompt_length = len(prompt)
+        self.prompt = list(prompt)
+        # The model knows a soft prompt's tokens by their positions. Past the vocabulary, no penalty falls on their id.
+        self.virtual_tokens = vocabulary.virtual_tokens
+        self.tokens = [vocabulary.size] * self.virtual_tokens + self.prompt  # and then what has been generated
+        self.prompt_length = len(self.tokens)  # with the virtual tokens
         self.longest = processor.longest(len(prompt))
         self.num_computed = 0  # how many of the tokens have their keys and values in the cache
         self.num_reused = 0  # how many of the prompt's were there already
-        self.next_scored = scored_from if params.logprobs else len(prompt)  # the first token that still needs logits
+        # The first token that still needs logits.
+        self.next_scored = self.virtual_tokens + scored_from if params.logprobs else self.prompt_length
         self.options = _row_options(params, alternatives)
         self.prompt_scores: list[TokenScore] = []
         self.scores: list[TokenScore] = []
@@ -117,7 +121,7 @@ class Sequence:
         kept = self.scores[: self._detokenizer.kept_tokens if self._detokenizer else None]
         is_scored = self.params.logprobs
         return Completion(
-            prompt_tokens=self.tokens[: self.prompt_length],
+            prompt_tokens=list(self.prompt),
             tokens=[score.token for score in kept],
             text=self._detokenizer.text if self._detokenizer else None,
             finish_reason=self.finish_reason,

@@ -67,7 +67,9 @@ class WeightLoader:
             layers.append(self._layer(index))
             on_progress(index / spec.layers)
         embedding_bias = self._vector("embedding.bias")
-        return Weights(embedding, embedding_bias, positions, rope_cos_sin, layers, self._norm("final_norm"), head)
+        final_norm = self._norm("final_norm")
+        soft_prompt = self._vector("soft_prompt.weight")
+        return Weights(embedding, embedding_bias, positions, rope_cos_sin, layers, final_norm, head, soft_prompt)
 
     def _embedding(self, name: str, biases: Sequence[str] = ()) -> Any:
         return self._matrices.embedding(name, biases)

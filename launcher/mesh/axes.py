@@ -10,7 +10,14 @@ DATA = "data"
 MODEL = "model"
 VOCAB_LINE = 64  # logits come in whole lines of this many
 
-MESH_AXIS: dict[Axis, str | None] = {"heads": MODEL, "mlp": MODEL, "vocab": MODEL, "embed": None, "position": None}
+MESH_AXIS: dict[Axis, str | None] = {
+    "heads": MODEL,
+    "mlp": MODEL,
+    "vocab": MODEL,
+    "embed": None,
+    "position": None,
+    "virtual": None,
+}
 
 
 @dataclass(frozen=True)

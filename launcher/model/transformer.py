@@ -88,6 +88,10 @@ class Transformer:
             x = _all_reduce(jnp.where(is_own[:, None], x, 0))
         if weights.embedding_bias is not None:
             x += weights.embedding_bias
+        if weights.soft_prompt is not None:
+            is_virtual = batch.positions < self.spec.virtual_tokens
+            virtual = jnp.take(weights.soft_prompt, batch.positions, axis=1, mode="clip").T
+            x = jnp.where(is_virtual[:, None], virtual, x)
         if weights.positions is not None:
             x += self._look_up(weights.positions, batch.positions)
         return x

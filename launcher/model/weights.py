@@ -71,3 +71,4 @@ class Weights:
     layers: list[Layer]
     final_norm: LayerNorm | None
     head: Embedding | None  # absent when the embedding serves
+    soft_prompt: Array | None = None  # [width, virtual_tokens]: the embeddings of the first positions

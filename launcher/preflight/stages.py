@@ -125,6 +125,10 @@ class Preflight:
         if (self.run.context or 0) > longest:
             asked = Option("context", self.run.context)
             raise InputError(asked, f" is longer than the model's. Use {longest} or less.")
+        virtual = self.early_spec.virtual_tokens
+        if self.run.context and self.run.context <= virtual:
+            asked = Option("context", self.run.context)
+            raise InputError(asked, f" has no room beside the soft prompt's {virtual} tokens. Use more.")
         return self.run.context or longest
 
     @cached_property
@@ -143,7 +147,8 @@ class Preflight:
     @cached_property
     def vocabulary(self) -> Vocabulary:
         size = self.early_spec.vocab_size
-        return describe_vocabulary(self.source, size, self.saved_tokenizer, self.generation_config)
+        described = describe_vocabulary(self.source, size, self.saved_tokenizer, self.generation_config)
+        return replace(described, virtual_tokens=self.adapter.config.virtual_tokens if self.adapter else 0)
 
     @cached_property
     def mesh(self) -> MeshShape | None:

@@ -25,6 +25,6 @@ class Metrics:
         self._tokens = Counter("launch_tokens", "Tokens of completions that have ended.", ["kind"], registry=registry)
 
     def count_tokens(self, sequence: Sequence) -> None:
-        self._tokens.labels("prompt").inc(sequence.prompt_length)
+        self._tokens.labels("prompt").inc(len(sequence.prompt))
         self._tokens.labels("reused").inc(sequence.num_reused)
         self._tokens.labels("generated").inc(sequence.new_tokens)

@@ -43,7 +43,7 @@ class CompletionResponse:
 
     def _usage(self) -> dict[str, Any]:
         first_samples = self._sequences[:: self._request.processor.params.samples]  # a prompt counts once
-        prompt_tokens = sum(sequence.prompt_length for sequence in first_samples)
+        prompt_tokens = sum(len(sequence.prompt) for sequence in first_samples)
         cached_tokens = sum(sequence.num_reused for sequence in first_samples)
         return {
             "prompt_tokens": prompt_tokens,
@@ -62,7 +62,7 @@ class CompletionResponse:
             self._prompt_characters[index] = len(prompt_text)
             if self._request.echo:
                 text = prompt_text + text
-                unscored_first = TokenScore(sequence.tokens[0], 0, (), ())
+                unscored_first = TokenScore(sequence.prompt[0], 0, (), ())
                 scores = [unscored_first, *sequence.prompt_scores, *scores]
                 offsets = prompt_offsets
         offsets += [self._prompt_characters[index] + offset for offset in delta.offsets]
@@ -81,7 +81,7 @@ class CompletionResponse:
         if not (self._request.echo or sequence.params.logprobs):
             return "", []
         start_length = self._request.start_lengths[index // sequence.params.samples]  # a start token has no text
-        text, offsets = self._detokenize(tuple(sequence.tokens[start_length : sequence.prompt_length]))
+        text, offsets = self._detokenize(tuple(sequence.prompt[start_length:]))
         return text, [0] * start_length + offsets
 
     def _logprobs(self, scores: list[TokenScore], offsets: list[int]) -> dict[str, Any]:

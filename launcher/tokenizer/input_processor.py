@@ -31,21 +31,27 @@ class InputProcessor:
         if self.params.stop:
             self.vocabulary.require_tokenizer(Option("stop"))
         wanted = self.params.max_new_tokens or 0
-        if wanted >= self.context:
+        if wanted >= self.real_context:
             raise InputError(
                 Option("max_new_tokens", wanted),
-                f" leaves no room for a prompt in the context of {self.context}. Ask for at most {self.context - 1}.",
+                f" leaves no room for a prompt in the context of {self.real_context}. "
+                f"Ask for at most {self.real_context - 1}.",
             )
+
+    @property
+    def real_context(self) -> int:
+        """The positions that a soft prompt leaves for real tokens."""
+        return self.context - self.vocabulary.virtual_tokens
 
     @property
     def default_new_tokens(self) -> int:
         return self.own_new_tokens or DEFAULT_NEW_TOKENS
 
     def longest(self, prompt_length: int) -> int:
-        """How many tokens a prompt and its completion can come to."""
+        """How many positions a prompt and its completion can come to, with any soft prompt."""
         wanted = self.params.max_new_tokens
         new_tokens = self.default_new_tokens if wanted is None else wanted
-        return min(self.context, prompt_length + new_tokens)
+        return min(self.context, self.vocabulary.virtual_tokens + prompt_length + new_tokens)
 
     def encode(self, prompt: object) -> list[int]:
         return self._checked(self.start_of(prompt), self._token_ids(prompt))
@@ -71,11 +77,11 @@ class InputProcessor:
         start = self.start_of(pair[0])
         context = self._token_ids(pair[0])
         continuation = self._token_ids(pair[1])
-        room = self.context - max(1, len(start))
+        room = self.real_context - max(1, len(start))
         if len(continuation) > room:
             raise InputError(
-                f"the continuation has {len(continuation):,} tokens, but the context of {self.context} has room for "
-                f"{room}. Score it in parts."
+                f"the continuation has {len(continuation):,} tokens, but the context of {self.real_context} has "
+                f"room for {room}. Score it in parts."
             )
         if not start + context:
             context = self._start_of_text()
@@ -101,10 +107,10 @@ class InputProcessor:
     def _worth_tokenizing(self, text: str) -> str:
         if len(text) > MOST_PROMPT_CHARACTERS:
             raise InputError(f"the prompt is over the limit of {MOST_PROMPT_CHARACTERS:,} characters. Shorten it.")
-        most = _CHARACTERS_A_TOKEN * self.context
+        most = _CHARACTERS_A_TOKEN * self.real_context
         if len(text) > most and not self.params.truncate:
             raise PromptTooLong(
-                f"the prompt has {len(text):,} characters, too many for the context of {self.context} tokens. "
+                f"the prompt has {len(text):,} characters, too many for the context of {self.real_context} tokens. "
                 "Shorten it, or add ",
                 Option("truncate", True),
                 " to keep its end.",
@@ -124,18 +130,18 @@ class InputProcessor:
     def _fit(self, tokens: list[int], start_length: int) -> list[int]:
         """The tokens, truncated to fit if that was asked for. Truncating spares the start tokens."""
         wanted = self.params.max_new_tokens
-        room = self.context - (1 if wanted is None else wanted)
+        room = self.real_context - (1 if wanted is None else wanted)
         if len(tokens) <= room:
             return tokens
         if self.params.truncate:
-            reserved = min(self.default_new_tokens, self.context // 2) if wanted is None else wanted
-            kept = self.context - reserved
+            reserved = min(self.default_new_tokens, self.real_context // 2) if wanted is None else wanted
+            kept = self.real_context - reserved
             start = tokens[: min(start_length, kept)]
             return start + tokens[len(tokens) - kept + len(start) :]
-        left = self.context - len(tokens)
+        left = self.real_context - len(tokens)
         fewer: list[Part] = ["ask for ", Option("max_new_tokens", left), ", "] if left > 0 else []
         raise PromptTooLong(
-            f"the prompt has {len(tokens):,} tokens, but the context of {self.context} has room for {room} beside "
+            f"the prompt has {len(tokens):,} tokens, but the context of {self.real_context} has room for {room} beside "
             "the new ones. Shorten it, ",
             *fewer,
             "or add ",

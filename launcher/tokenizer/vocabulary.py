@@ -14,6 +14,7 @@ class Vocabulary:
     tokenizer: AnyTokenizer | None
     start_tokens: tuple[int, ...] = ()  # what the tokenizer puts before a text
     unread_file: str | None = None  # of the model's own tokenizer, where that is of a kind that we do not read
+    virtual_tokens: int = 0  # of a soft prompt, which come before every prompt and are in no result
 
     def require_tokenizer(self, need: Part) -> AnyTokenizer:
         """The tokenizer, or an error which says that `need` cannot do without one."""

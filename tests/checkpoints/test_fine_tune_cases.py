@@ -6,15 +6,18 @@ import numpy as np
 import pytest
 
 import launcher
-from launcher import InputError
 from launcher.sampling_params import SamplingParams
 from tests.model_settings import FINE_TUNES, needs_shared
 from tests.opening import assert_same_model, converted_here, opened
 
-NOT_YET_READ = {"prompt-tuning-gpt2"}
 CASES = [path.parent.name for path in sorted(FINE_TUNES.glob("*/expected.json"))]
-READ = [name for name in CASES if name not in NOT_YET_READ]
-PADDED = ("ggml-gptj-q4_0-april-2023", "nanogpt-char-no-bias")
+PADDED = (
+    "bnb-nf4-neo",
+    "lora-gpt2-new-tokens",
+    "prompt-tuning-gpt2",
+    "ggml-gptj-q4_0-april-2023",
+    "nanogpt-char-no-bias",
+)
 TOLERANCE = 1e-4  # the cases allow 1e-3, which the wrong GELU can pass
 pytestmark = needs_shared
 
@@ -39,7 +42,7 @@ def check(model, cases):
     return worst
 
 
-@pytest.mark.parametrize("name", READ)
+@pytest.mark.parametrize("name", CASES)
 def test_on_one_device(name):
     config, cases = case_of(name)
     check(launcher.load(config, devices="cpu:1"), cases)
@@ -51,7 +54,7 @@ def test_on_a_padded_mesh(name):
     check(launcher.load(config, devices="cpu:3", mesh="model:3"), cases)
 
 
-@pytest.mark.parametrize("name", READ)
+@pytest.mark.parametrize("name", CASES)
 def test_after_converting(tmp_path, name):
     config, cases = case_of(name)
     source = opened(config)
@@ -62,9 +65,3 @@ def test_after_converting(tmp_path, name):
     for case in cases:
         if "prompt" in case:
             assert output.input_processor(SamplingParams()).encode(case["prompt"]) == case["prompt_tokens"]
-
-
-@pytest.mark.parametrize("name", sorted(NOT_YET_READ))
-def test_the_rest_are_refused(name):
-    with pytest.raises(InputError):
-        opened(case_of(name)[0])

@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from tests.adapters import PREFIX, check_tensors, preflight_of, random_lora, save_adapter, saved_as
 from tests.command import launch, refusal
 from tests.opening import shard
 from tests.tiny import make_tiny
@@ -49,6 +50,7 @@ def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder, server.requests = tiny.folder, []
         server.repository = "owner/tiny"
+        server.repositories = {"owner/tiny": tiny.folder}
         server.settings = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HUB_CACHE": tmp_path / "cache",
@@ -116,3 +118,22 @@ def test_settings_on_the_hub_are_fetched_even_if_the_weights_were_cached_without
     (hub.folder / "generation_config.json").write_text('{"num_beams": 4}')
     settings = hub.settings | {"LAUNCH_CACHE_DIR": hub.folder.with_name("no listing")}
     assert "num_beams is 4" in refusal("predict", "--config", "owner/tiny", "a", **settings)
+
+
+def test_an_adapter_and_its_base_by_hub_id(hub, tmp_path):
+    base = make_tiny(tmp_path / "local copy")
+    tensors, merged = random_lora(base)
+    for name in ("transformer.wte.weight", "lm_head.weight"):  # two more tokens than the base's config has
+        tensors[PREFIX + name] = merged[name] = merged[name][[*range(len(merged[name])), 0, 1]]
+    named = {"base_model_name_or_path": "owner/tiny", "revision": "v2"}
+    hub.repositories["owner/lora"] = save_adapter(tmp_path / "lora", tensors, **named)
+    assert "owner/lora" in launch("plan", "--config", "owner/lora", **hub.settings).stdout
+    assert not any(name.startswith("model-") for name in downloaded(hub))
+    assert any(path.startswith("/owner/tiny/resolve/v2/") for _, path in hub.requests)
+    for number, model in enumerate([("owner/lora",), (base, "--adapter", "owner/lora")]):
+        output = tmp_path / f"output {number}"
+        launch("convert", "--config", *model, "--to", "safetensors", "--output", output, **hub.settings)
+        check_tensors(preflight_of(output), saved_as(base, merged, tmp_path / "merged"))
+    save_adapter(hub.repositories["owner/lora"], tensors, base_model_name_or_path=str(base.folder))
+    settings = hub.settings | {"HF_HUB_CACHE": tmp_path / "another cache"}
+    assert "--config BASE --adapter owner/lora" in refusal("predict", "--config", "owner/lora", "a", **settings)

@@ -41,6 +41,15 @@ class Adapter:
             )
         return tensors
 
+    def misfit(self, problem: str) -> InputError:
+        return InputError(
+            f"{self.checkpoint} does not fit the model: {problem}. Give the base that it was trained on as ",
+            Option("config"),
+            ", with ",
+            Option("adapter", str(self)),
+            ", or save the adapter again.",
+        )
+
 
 def holds_adapter(folder: Folder) -> bool:
     return folder.first_of(*ADAPTER_FILES) is not None

@@ -6,9 +6,9 @@ import numpy as np
 
 from launcher.checkpoints.adapters.adapter import Adapter
 from launcher.checkpoints.adapters.lora import merge_lora
+from launcher.checkpoints.adapters.soft_prompt import add_soft_prompt
 from launcher.checkpoints.tensor import Box, Tensor, sliceable
 from launcher.config.fields import Config
-from launcher.errors import InputError
 from launcher.spec import ModelSpec
 
 
@@ -17,7 +17,7 @@ def adapted(
 ) -> tuple[ModelSpec, dict[str, Tensor]]:
     """The description and the canonical tensors of a base with an adapter. `config` is the base's."""
     if adapter.config.lora is None:
-        raise InputError(f"{adapter} is a soft prompt, which launch does not apply.")
+        return add_soft_prompt(adapter, spec, base)
     return merge_lora(adapter, spec, base, config.spec.tied_head)
 
 

@@ -19,7 +19,7 @@ from launcher.checkpoints.adapters.patterns import first_matches
 from launcher.checkpoints.computed import plus_column, plus_product, with_row_norms
 from launcher.checkpoints.layouts.table import TRANSFORMERS_NAMES
 from launcher.checkpoints.tensor import FLOAT_TYPES, Tensor, sliceable
-from launcher.errors import InputError, Option, brief
+from launcher.errors import InputError, brief
 from launcher.spec import ModelSpec
 
 Merged = tuple[ModelSpec, dict[str, Tensor]]
@@ -195,17 +195,7 @@ class _Merge:
         return self._changed.get(name, self._stored[name])
 
     def _refuse(self, problem: str) -> NoReturn:
-        raise misfit(self._adapter, problem)
-
-
-def misfit(adapter: Adapter, problem: str) -> InputError:
-    return InputError(
-        f"{adapter.checkpoint} does not fit the model: {problem}. Give the base that it was trained on as ",
-        Option("config"),
-        ", with ",
-        Option("adapter", str(adapter)),
-        ", or save the adapter again.",
-    )
+        raise self._adapter.misfit(problem)
 
 
 def _with_bias(base: Mapping[str, Tensor]) -> Tensor:

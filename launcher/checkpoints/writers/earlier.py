@@ -55,6 +55,8 @@ def _our_paths(folder: Path) -> str | None:
         return None
     if _SAFETENSORS.match(start_of(folder / "model.safetensors", _MOST_START_BYTES)):
         weights = r"model\.safetensors"
+        if _SAFETENSORS.match(start_of(folder / "adapter_model.safetensors", _MOST_START_BYTES)):
+            weights += r"|adapter_model\.safetensors|adapter_config\.json"
     elif arrays := _orbax_arrays(start_of(folder / "_METADATA", _MOST_START_BYTES)):
         weights = rf"_METADATA|({'|'.join(map(re.escape, arrays))})/(\.zarray|\d+(\.0)*)?"
     elif meta := _MTJ_META.fullmatch(start_of(folder / "meta.json", _MOST_START_BYTES)):
