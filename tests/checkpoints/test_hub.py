@@ -19,14 +19,13 @@ COMMIT = "c0ffee00" * 5
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append((self.command, self.path))
-        repository = self.server.repository
-        files = {path.name: path.read_bytes() for path in self.server.folder.iterdir()}
-        if self.path.startswith(f"/api/models/{repository}"):
-            content = json.dumps({"id": repository, "siblings": [{"rfilename": name} for name in files]}).encode()
-        else:
-            content = (
-                files.get(self.path.rpartition("/")[2]) if self.path.startswith(f"/{repository}/resolve/") else None
-            )
+        content = None
+        for repository, folder in {self.server.repository: self.server.folder, **self.server.others}.items():
+            files = {path.name: path.read_bytes() for path in folder.iterdir()}
+            if self.path.startswith(f"/api/models/{repository}"):
+                content = json.dumps({"id": repository, "siblings": [{"rfilename": name} for name in files]}).encode()
+            elif self.path.startswith(f"/{repository}/resolve/"):
+                content = files.get(self.path.rpartition("/")[2])
         self.send_response(404 if content is None else 200)
         self.send_header("Content-Length", str(len(content or b"")))
         self.send_header("X-Repo-Commit", COMMIT)
@@ -50,7 +49,7 @@ def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder, server.requests = tiny.folder, []
         server.repository = "owner/tiny"
-        server.repositories = {"owner/tiny": tiny.folder}
+        server.others = {}  # more repositories, with their folders
         server.settings = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HUB_CACHE": tmp_path / "cache",
@@ -126,7 +125,7 @@ def test_an_adapter_and_its_base_by_hub_id(hub, tmp_path):
     for name in ("transformer.wte.weight", "lm_head.weight"):  # two more tokens than the base's config has
         tensors[PREFIX + name] = merged[name] = merged[name][[*range(len(merged[name])), 0, 1]]
     named = {"base_model_name_or_path": "owner/tiny", "revision": "v2"}
-    hub.repositories["owner/lora"] = save_adapter(tmp_path / "lora", tensors, **named)
+    hub.others["owner/lora"] = save_adapter(tmp_path / "lora", tensors, **named)
     assert "owner/lora" in launch("plan", "--config", "owner/lora", **hub.settings).stdout
     assert not any(name.startswith("model-") for name in downloaded(hub))
     assert any(path.startswith("/owner/tiny/resolve/v2/") for _, path in hub.requests)
@@ -134,6 +133,6 @@ def test_an_adapter_and_its_base_by_hub_id(hub, tmp_path):
         output = tmp_path / f"output {number}"
         launch("convert", "--config", *model, "--to", "safetensors", "--output", output, **hub.settings)
         check_tensors(preflight_of(output), saved_as(base, merged, tmp_path / "merged"))
-    save_adapter(hub.repositories["owner/lora"], tensors, base_model_name_or_path=str(base.folder))
+    save_adapter(hub.others["owner/lora"], tensors, base_model_name_or_path=str(base.folder))
     settings = hub.settings | {"HF_HUB_CACHE": tmp_path / "another cache"}
     assert "--config BASE --adapter owner/lora" in refusal("predict", "--config", "owner/lora", "a", **settings)
