@@ -75,13 +75,15 @@ class _UnrunPrograms(ProgramRunner):
         return tree
 
 
-def absent_executor(spec: ModelSpec, precision: str, mesh: Any, build: Callable[[Any, Any], Any]) -> Executor:
+def absent_executor(
+    spec: ModelSpec, precision: str, mesh: Any, build: Callable[[Any, Any], Any], cudnn_head_dim: int = 0
+) -> Executor:
     """For bfloat16 weights. `build` takes a jitted function and its arguments' types."""
     tensors = {
         name: sliceable(Path(), each.shape, ml_dtypes.bfloat16, hollow(each.shape, ml_dtypes.bfloat16).__getitem__)
         for name, each in spec.tensors().items()
     }
-    kernels = _HollowKernels(Arithmetic(precision=precision))
+    kernels = _HollowKernels(Arithmetic(precision=precision, cudnn_head_dim=cudnn_head_dim))
     loader = WeightLoader(spec, tensors, precision, _HollowPlacement(mesh.shape[MODEL]), kernels, ProcessGroup())
     executor = Executor(Transformer(spec, kernels), loader.load(lambda _: None), mesh, spec.vocab_size)
     executor.programs = _UnrunPrograms(mesh, build)

@@ -20,6 +20,7 @@ from launcher.model.weights import Attention, Layer, LayerNorm, Mlp, Weights
 from launcher.runtime.process_group import ProcessGroup
 from launcher.spec import ModelSpec
 
+_QKV = ("query", "key", "value")
 _FEWEST_MATRICES_AT_ONCE = 3  # one being read, one laid out, and one on its way to the devices
 
 
@@ -37,8 +38,7 @@ class WeightLoader:
         self._tensors = tensors
         self._placement = placement
         self._group = group
-        # Matrices with one input make one product, except in the CPU kernels, which fuse the activation.
-        self._fuses_up_proj = spec.shared_norm and not kernels.is_dynamic
+        self._kernels = kernels
         self._pipeline = Pipeline(max(_FEWEST_MATRICES_AT_ONCE, kernels.loading_threads), most_weights_loading(spec))
         self._matrices = MatrixLoader(spec, tensors, precision, placement, kernels, group, self._pipeline)
 
@@ -86,14 +86,23 @@ class WeightLoader:
     def _layer(self, index: int) -> Layer:
         name = f"layers.{index}"
         macaron = self._mlp(f"{name}.macaron") if self._spec.macaron else None
-        attention = self._attention(name) if self._spec.windows[index] != 0 else None
-        is_fused = self._fuses_up_proj and attention is not None
-        return Layer(macaron, attention, self._mlp(f"{name}.mlp", is_fused))
+        if self._spec.windows[index] == 0:
+            return Layer(macaron, None, self._mlp(f"{name}.mlp"))
+        is_fused = self._fuses_up_proj(name)
+        return Layer(macaron, self._attention(name, is_fused), self._mlp(f"{name}.mlp", is_fused))
 
-    def _attention(self, layer: str) -> Attention:
-        parts = ["query", "key", "value"]
-        if self._fuses_up_proj:
-            parts.append("mlp_in")
+    def _fuses_up_proj(self, layer: str) -> bool:
+        """Whether the MLP's first matrix joins attention's, as one product of their common input.
+
+        The CPU kernels fuse the activation instead. Where an adapter has widened some, joining would widen them all.
+        """
+        if not self._spec.shared_norm or self._kernels.is_dynamic:
+            return False
+        sizes = {self._tensors[f"{layer}.{part}.weight"].dtype.itemsize for part in (*_QKV, "mlp_in")}
+        return len(sizes) == 1
+
+    def _attention(self, layer: str, is_fused: bool) -> Attention:
+        parts = (*_QKV, "mlp_in") if is_fused else _QKV
         return Attention(
             norm=self._norm(f"{layer}.attention_norm"),
             qkv_proj=self._linear(*(f"{layer}.{part}" for part in parts)),

@@ -10,7 +10,7 @@ from launcher.devices.device import Device, Platform
 from launcher.errors import DeviceError, Option
 from launcher.mesh.axes import MeshShape
 from launcher.mesh.memory import Footprint, Memory, runtime_bytes
-from launcher.mesh.shapes import ACCELERATOR_PREFILL_ROWS, PREFILL_ROWS, Work, WorkShape
+from launcher.mesh.shapes import ACCELERATOR_PREFILL_ROWS, FEWEST_PREFILL_ROWS, PREFILL_ROWS, Work, WorkShape
 from launcher.mesh.timing import StepTime, step_time
 from launcher.util.sizes import ceil_div, format_bytes
 
@@ -106,6 +106,8 @@ class Plan:
             return replace(shape, pages=pages, max_seqs=min(shape.max_seqs, pages))
         if shape.max_seqs > 1 and not self.demand.whole_batch:
             return replace(shape, max_seqs=shape.max_seqs // 2)
+        if self.platform != "cpu" and shape.prefill_rows // 2 >= max(FEWEST_PREFILL_ROWS, 2 * shape.max_seqs):
+            return replace(shape, prefill_rows=shape.prefill_rows // 2)  # the last resort, since prefill is then slow
         return None
 
     def largest_need(self, work: Work) -> int:

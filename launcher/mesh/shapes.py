@@ -10,6 +10,7 @@ PAGE = 64  # tokens in a page of the key-value cache
 LOOKAHEAD = 16  # the most positions that one dispatch of decode steps, or of draft tokens, adds
 PREFILL_ROWS = 256  # enough to keep a CPU busy
 ACCELERATOR_PREFILL_ROWS = 2048
+FEWEST_PREFILL_ROWS = 64
 _SMALLEST_CAPACITY = 128
 _SMALLEST_TILE = 64
 
@@ -110,7 +111,7 @@ class StepShape:
         replicas = list(replicas)
         longest = max(chunk.stop for chunks in replicas for chunk in chunks)
         pages = ladder(longest, _SMALLEST_CAPACITY, 4, shape.capacity) // PAGE
-        rows = _SMALLEST_TILE
+        rows = FEWEST_PREFILL_ROWS
         while True:
             step = cls(min(rows, shape.prefill_rows), pages, True)
             if all(map(step._holds, replicas)):

@@ -71,7 +71,7 @@ def prefill_attention(queries: Array, cache: LayerCache, metadata: PrefillMetada
     tiled = gather(queries, metadata.rows)
     if arithmetic.has_fused_attention(queries.shape[-1]):
         tiled = tiled.astype(keys.dtype)
-        attended = jax.nn.dot_product_attention(tiled, keys, values, mask=is_visible, scale=1, implementation="cudnn")
+        attended = jax.nn.dot_product_attention(tiled, keys, values, mask=is_visible, scale=1.0, implementation="cudnn")
     else:
         scores = arithmetic.contract("tqhd,tkhd->thqk", tiled, keys)
         weights = jax.nn.softmax(jnp.where(is_visible, scores, -jnp.inf))
