@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 from jax._src.cudnn import fused_attention_stablehlo
-from jax.sharding import AbstractMesh
+from jax.sharding import Mesh
 
 import launcher
 from benchmarks.common.absent import absent_executor, batch_of
@@ -47,7 +47,7 @@ def test_it_lowers_on_a_mesh_and_never_at_auto(monkeypatch, precision, is_fused)
         return jitted.trace(*shapes).lower(lowering_platforms=("cuda",)).as_text()
 
     spec = shape_of("gpt-j-6b")
-    executor = absent_executor(spec, precision, AbstractMesh((1, 2), ("data", "model")), lower, cudnn_head_dim=256)
+    executor = absent_executor(spec, precision, Mesh([jax.devices()[:2]], ("data", "model")), lower, cudnn_head_dim=256)
     ModelRunner(executor, WorkShape.holding(4, 2048, 2048)).execute(batch_of(spec, [range(2047)]))
     (text,) = (text for key, text in executor.programs.compiled.items() if key[0] == "layers")
     assert ("__cudnn$fmhaScaleBiasSoftmax" in text) == is_fused
