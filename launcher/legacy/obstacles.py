@@ -27,6 +27,8 @@ class Obstacle:
 
 def find_obstacles(original: OriginalPlan, command: str = "") -> list[Obstacle]:
     """The obstacles in the original tool's way. `command` is its command line, if that is known."""
+    if original.mesh is not None and (adapter := original.preflight.adapter):
+        return [Obstacle(f"the original tool applies no adapter, so it would run without the one in {adapter}")]
     if isinstance(original.mesh, MtfLayout):
         return [*_gpt_neo_weights(original), *_gpt_neo_datasets(original)]
     if isinstance(original.mesh, MtjMesh):
