@@ -18,6 +18,7 @@ PADDED = (
     "ggml-gptj-q4_0-april-2023",
     "nanogpt-char-no-bias",
 )
+ON_A_DEVICE = ("tok-spiece", "prompt-tuning")  # each model takes seconds to compile
 TOLERANCE = 1e-4  # the cases allow 1e-3, which the wrong GELU can pass
 pytestmark = needs_shared
 
