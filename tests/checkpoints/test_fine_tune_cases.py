@@ -4,11 +4,13 @@ import json
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import launcher
 from launcher.sampling_params import SamplingParams
 from tests.model_settings import FINE_TUNES, needs_shared
 from tests.opening import assert_same_model, converted_here, opened
+from tests.reference import numpy_model
 
 CASES = [path.parent.name for path in sorted(FINE_TUNES.glob("*/expected.json"))]
 PADDED = (
@@ -43,7 +45,25 @@ def check(model, cases):
     return worst
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith("prompt-tuning")])
+def test_the_weights_that_are_read_give_each_result(tmp_path, name):
+    """By the NumPy model, which needs no compiling, on the converted weights."""
+    config, cases = case_of(name)
+    folder = converted_here(config, tmp_path / "output")
+    values = json.loads((folder / "config.json").read_text())
+    tensors = load_file(folder / "model.safetensors")
+    tokenizer = opened(config).vocabulary.tokenizer
+    for case in cases:
+        tokens, start = case["prompt_tokens"] + case["tokens"], len(case["prompt_tokens"])
+        logprobs = numpy_model.log_softmax(numpy_model.logits(values, tensors, tokens))[:-1]
+        of_prompt = logprobs[range(start - 1), tokens[1:start]]
+        np.testing.assert_allclose(of_prompt, case["prompt_logprobs"], atol=TOLERANCE, rtol=0)
+        assert logprobs[start - 1 :].argmax(-1).tolist() == case["tokens"]
+        if "text" in case:
+            assert tokenizer.decode(case["tokens"], skip_special_tokens=False) == case["text"]
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name.startswith(ON_A_DEVICE)])
 def test_on_one_device(name):
     config, cases = case_of(name)
     check(launcher.load(config, devices="cpu:1"), cases)
