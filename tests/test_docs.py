@@ -13,6 +13,7 @@ import typer
 from typer.testing import CliRunner
 
 from launcher.cli.app import app
+from tests.adapters import random_lora, save_adapter
 from tests.command import ROOT, SHARED, environment, launch, records, refusal, write_lines
 from tests.hosts import holding
 from tests.originals import NEO_2_7B, save_as_gpt_neo, write_json
@@ -113,6 +114,7 @@ def named_files(tmp_path, monkeypatch):
     tiny = make_tiny(tmp_path / "my-model", "gpt_neo", vocab=3300, head_dim=8, context=1024)
     for name in ("gpt2", "gpt-neo-125m", "gpt-j-6b", "my-fine-tune", "old-run", "gpt2-2021"):
         (tmp_path / name).symlink_to(tiny.folder)
+    save_adapter(tmp_path / "my-lora", random_lora(tiny)[0], base_model_name_or_path="../my-model")
     shutil.copy(make_tiny(tmp_path / "step_383500", "gptj").folder / "config.json", "6B.json")
     save_as_gpt_neo(make_tiny(tmp_path / "neo", "gpt_neo"), tmp_path / "GPT3_2-7B")
     write_lines(tmp_path / "in.jsonl", [{"prompt": "a"}])
