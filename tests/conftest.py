@@ -1,5 +1,6 @@
 import os
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -18,10 +19,14 @@ os.environ |= {
 }
 if os.environ.get("TEST_ON_ACCELERATOR"):  # for the numeric tests, which then take the machine's own devices
     del os.environ["JAX_PLATFORMS"], os.environ["LAUNCH_SYSROOT"]
+elif version("jaxlib").startswith("0.10."):  # later ones lack the second flag, and abort on it
+    # Compiling is most of the suite's time, and these make it six times as quick. `optimized` turns them off.
+    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
 
 import jax  # noqa: E402, F401 - launcher.load leaves the settings of an imported JAX alone
 
 import launcher  # noqa: E402
+from launcher.runtime import compile_cache  # noqa: E402
 from tests.hosts import MockHost  # noqa: E402
 from tests.network import two_hosts  # noqa: E402, F401 - a fixture
 from tests.storage import storage  # noqa: E402, F401 - a fixture
@@ -49,6 +54,14 @@ def kernels(request, monkeypatch):
     if request.param == "jax":
         monkeypatch.setenv("LAUNCH_KERNELS", "jax")
     return request.param
+
+
+@pytest.fixture
+def optimized(monkeypatch):
+    """Compiles as a user's run does, for tests of what depends on the machine code: last bits, and real models."""
+    if "XLA_FLAGS" in os.environ:
+        usual = {"xla_backend_optimization_level": 3, "xla_cpu_use_fusion_emitters": True}
+        monkeypatch.setattr(compile_cache, "_CPU_OPTIONS", compile_cache._CPU_OPTIONS | usual)
 
 
 @pytest.fixture

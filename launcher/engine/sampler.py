@@ -88,8 +88,11 @@ class Sampler:
     def sample(self, logits: Array, row: SamplingMetadata) -> SamplerOutput:
         options = RowOptions(*row.options)
         needs = SamplerStages.of(options, row.known == PICK)
-        scores = self._choose("penalty", needs, lambda: _penalized(logits, row, options), lambda: logits)
-        token = jnp.where(row.known == PICK, self._pick(scores, row, options, needs), row.known)
+        lines = self._choose(
+            "penalty", needs, lambda: self._lines(_penalized(logits, row, options)), lambda: self._lines(logits)
+        )
+        picked = self._choose("draw", needs, lambda: self._draw(lines, row, options, needs), lambda: _argmax(lines))
+        token = jnp.where(row.known == PICK, picked, row.known)
         listed = min(MOST_ALTERNATIVES, self.real_size)
         unscored = jnp.float32(0), jnp.zeros(listed, jnp.int32), jnp.zeros(listed, jnp.float32)
         logprob, *alternatives = self._choose(
@@ -113,14 +116,6 @@ class Sampler:
         """The real tokens' logits as [lines, VOCAB_LINE], which is the same on every mesh."""
         kept = logits[: round_up(self.real_size, VOCAB_LINE)]
         return jnp.where(jnp.arange(len(kept)) < self.real_size, kept, -jnp.inf).reshape(-1, VOCAB_LINE)
-
-    def _pick(self, logits: Array, row: SamplingMetadata, options: RowOptions, needs: SamplerStages) -> Array:
-        return self._choose(
-            "draw",
-            needs,
-            lambda: self._draw(self._lines(logits), row, options, needs),
-            lambda: _argmax(self._lines(logits)),
-        )
 
     def _draw(self, lines: Array, row: SamplingMetadata, options: RowOptions, needs: SamplerStages) -> Array:
         key = row.key.at[0].add(row.positions.astype(jnp.uint32))  # so a draft token meets the token's own noise

@@ -16,6 +16,7 @@ from tests.tiny import DTYPES, TOKENS, make_tiny, random_prompts
 
 
 @pytest.mark.parametrize("family", ["gpt_neo", "gptj"])
+@pytest.mark.usefixtures("optimized")
 def test_a_result_does_not_depend_on_its_batch_in_any_bit(tmp_path, family):
     model = launcher.load(make_tiny(tmp_path, family, context=512, window=40), batch=5)
     prompts = random_prompts(3, [1, 400, 7, 250, 13, 64, 2, 90, 255, 30])

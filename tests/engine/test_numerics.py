@@ -147,7 +147,7 @@ def test_a_process_that_has_passed_follows_one_that_has_not(outcomes, monkeypatc
         require_right_numbers(*on_mesh(), ProcessGroup())
 
 
-def test_a_run_checks_an_accelerator_and_never_the_cpu(tiny, monkeypatch, caplog):
+def test_a_run_checks_an_accelerator_and_never_the_cpu(tiny, own_cache, monkeypatch, caplog):
     monkeypatch.setattr(first_use, "compare_families", lambda *_: [Comparison("gpt2", "auto", 1.0)])
     with caplog.at_level(logging.INFO):
         launcher.load(tiny)

@@ -23,6 +23,7 @@ def always_proposing(monkeypatch):
 
 
 @pytest.mark.parametrize(("family", "mesh"), [("gpt_neo", "data:1"), ("gptj", "data:2,model:2")])
+@pytest.mark.usefixtures("optimized")
 def test_results_are_the_same_in_every_bit(tmp_path, always_proposing, family, mesh):
     loaded = launcher.load(make_tiny(tmp_path, family, context=512, window=9), devices="cpu:4", mesh=mesh)
     cases = [GREEDY, SAMPLED | {"ignore_eos": True}, SAMPLED | {"stop": ["a", "7"]}]

@@ -114,6 +114,7 @@ def test_descendants_as_their_own_tools_ran_them(folder, mesh):
 
 @pytest.mark.hub
 @pytest.mark.parametrize("name", RECORDED)
+@pytest.mark.usefixtures("optimized")
 def test_real_models_give_transformers_numbers(name):
     try:
         model = launcher.load(name)
@@ -138,6 +139,7 @@ def test_real_models_give_transformers_numbers(name):
 
 @pytest.mark.hub
 @pytest.mark.skipif(not SHARED.is_dir(), reason="../shared is not here")
+@pytest.mark.usefixtures("optimized")
 def test_a_slice_of_lambada_scores_as_in_the_harness():
     recorded = json.loads((ROOT / "tests/reference/lambada.json").read_text())["scores"]
     lines = (SHARED / "data/lambada_test.jsonl").read_text("utf-8").split("\n")[: len(recorded)]
