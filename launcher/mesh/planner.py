@@ -70,7 +70,10 @@ class Plan:
         footprint = self.demand.footprint
         work = self.demand.work
         shards = self.mesh.model
-        if self.platform != "cpu" or footprint.is_integer or footprint.weights(shards) < _WORTH_A_DRAFT_MODEL:
+        spec = footprint.spec
+        only_looked_up = 0 if spec.tied_head else 2 * spec.width * spec.vocab_size // shards  # in 16 bits, at least
+        read_in_a_step = footprint.weights(shards) - only_looked_up
+        if self.platform != "cpu" or footprint.is_integer or read_in_a_step < _WORTH_A_DRAFT_MODEL:
             return 0
         wanted = footprint.as_int8.weights(shards)
         shape = self._shape_within(work, self.budget)

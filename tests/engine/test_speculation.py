@@ -76,3 +76,9 @@ def test_repeats_are_proposed_on_the_xla_kernels_too(tmp_path, kernels):
     for completion in model.generate(random_prompts(0, [50, 3]), **GREEDY | {"max_new_tokens": 150, "logprobs": True}):
         tiny.check(completion)
     assert model.proposer.accepted > 20
+
+
+def test_an_embedding_that_is_only_looked_up_does_not_count_towards_a_draft_model():
+    small, larger = (planning(name, "cpu").candidates[0].plan for name in ("pythia-70m", "pythia-160m"))
+    assert small.demand.footprint.weights(1) > 100e6
+    assert small.draft_model_bytes == 0 < larger.draft_model_bytes
