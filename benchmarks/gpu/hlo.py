@@ -39,8 +39,7 @@ class Kernel:
 
     @property
     def updates_in_place(self) -> bool:
-        is_update = "scatter" in self.name or "dynamic_update_slice" in self.name
-        return is_update and self.writes == self.reads[0]
+        return "scatter" in self.name and self.writes == self.reads[0]
 
 
 def kernels_of(program: jax.stages.Compiled) -> list[Kernel]:

@@ -14,7 +14,7 @@ from launcher.engine.model import Model
 from launcher.mesh.shapes import Work
 from launcher.sampling_params import SamplingParams
 
-ROUNDS = 7
+ROUNDS = 4
 
 
 def add(model: Model, engine: Engine, prompts: list[list[int]], new_tokens: int) -> list:

@@ -96,3 +96,14 @@ def test_short_memory_leaves_fewer_pages_and_as_many_sequences(tmp_path):
     tight = replace(plan, budget=memory.total - 3 * memory.cache // 4).shape_for(work)
     assert tight == replace(full, pages=full.pages // 4)
     assert (tight.sequences_at_once(1024), tight.sequences_at_once(200)) == (4, 16)
+
+
+@pytest.mark.usefixtures("optimized")
+@pytest.mark.parametrize("kernels", ["jax"], indirect=True)
+def test_a_step_of_one_row_does_not_copy_a_large_pool(tiny, kernels):
+    model = launcher.load(tiny)
+    shape = WorkShape.holding(256, 128)
+    run(model, shape, [[1]], max_new_tokens=2, temperature=0, ignore_eos=True)
+    pool_bytes = model.executor.empty_cache(shape)[0].keys.nbytes
+    programs = [program for key, program in model.executor.programs.compiled.items() if key[0] == "layers"]
+    assert [program.memory_analysis().temp_size_in_bytes < pool_bytes / 4 for program in programs] == [True, True]

@@ -18,19 +18,21 @@ _NO_PAGE = 1 << 30  # past any pool, so a write there is dropped
 class SlotMapping:
     """The place in the cache of each row's own key and value."""
 
-    pages: Array  # [rows]
-    offsets: Array  # [rows]
+    pages: Array  # [rows, or 2 for one row]
+    offsets: Array
 
     @classmethod
     def of(cls, batch: Batch, block_table: Array) -> "SlotMapping":
-        rows = jnp.arange(len(batch.positions))
+        # XLA turns a scatter of one row into a select, which on the CPU copies the whole pool. So it gets a second.
+        rows = jnp.arange(max(2, len(batch.positions)))
         index, offsets = jnp.divmod(batch.positions, PAGE)
         pages = block_table[sequence_of_each_row(batch), index]
-        return cls(jnp.where(rows < batch.num_tokens, pages, _NO_PAGE + rows), offsets)
+        return cls(jnp.where(rows < batch.num_tokens, pages, _NO_PAGE + rows), jnp.broadcast_to(offsets, rows.shape))
 
     def store(self, cache: LayerCache, keys: Array, values: Array) -> LayerCache:
         def stored(pool: Array, new: Array) -> Array:
-            return pool.at[self.pages, self.offsets].set(new.astype(pool.dtype), mode="drop", unique_indices=True)
+            new = jnp.broadcast_to(new.astype(pool.dtype), (len(self.pages), *new.shape[1:]))
+            return pool.at[self.pages, self.offsets].set(new, mode="drop", unique_indices=True)
 
         return LayerCache(stored(cache.keys, keys), stored(cache.values, values))
 
