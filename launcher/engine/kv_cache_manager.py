@@ -47,13 +47,10 @@ class KVCacheManager:
             first = _first_in_view(cached_pages * PAGE, window)
             shared = [pool.share(sequence.page_hash(index)) for index in range(first, cached_pages)]
             tables.append(BlockTable(pool, window, [0] * first + shared, first))
-        running = len(self.tables)
+        is_alone = not self.tables
         self.tables[sequence] = tables
         sequence.num_computed = cached_pages * PAGE
-        # Each of the others may need a page soon. Without that margin, starting would only lead to preemption.
-        if running and any(
-            self._pages_to_prefill(sequence, table) + running > table.pool.available for table in tables
-        ):
+        if not is_alone and any(self._pages_needed_soon(kind) > pool.available for kind, pool in enumerate(self.pools)):
             self.free(sequence)
             return False
         return True
@@ -84,9 +81,16 @@ class KVCacheManager:
             for page in reversed(table.pages[table.first_held :]):
                 table.pool.release(page)
 
-    def _pages_to_prefill(self, sequence: Sequence, table: BlockTable) -> int:
-        missing = table.missing(len(sequence.tokens))
-        return missing if table.window is None else min(missing, pages_spanned(table.window + PAGE))
+    def _pages_needed_soon(self, kind: int) -> int:
+        """What the sequences need for their known tokens, and one more each. With less, a start leads to preemption."""
+        needed = 0
+        for sequence, tables in self.tables.items():
+            table = tables[kind]
+            missing = table.missing(len(sequence.tokens))
+            if table.window is not None:
+                missing = min(missing, pages_spanned(table.window + PAGE))
+            needed += missing + 1
+        return needed
 
     @staticmethod
     def _has_in_view(pool: PagePool, window: int | None, sequence: Sequence, count: int) -> bool:

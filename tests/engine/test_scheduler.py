@@ -192,3 +192,16 @@ def test_pages_are_reused_only_within_a_scope_and_up_to_the_first_difference():
         sequence = new_sequence(prompt, 1, scope=scope)
         harness.finish(sequence)
         assert sequence.num_reused == reused
+
+
+@pytest.mark.parametrize("is_dynamic", [True, False])
+def test_no_more_start_than_the_pages_will_hold(is_dynamic):
+    harness = Harness(WorkShape(32, 1024, 64), is_dynamic=is_dynamic)
+    sequences = [new_sequence([number] * 168, 32) for number in range(32)]
+    for sequence in sequences:
+        harness.scheduler.add(sequence)
+    in_flight = []
+    while not all(sequence.is_ended for sequence in sequences):
+        harness.step()
+        in_flight.append(len(harness.scheduler.managers[0].tables))
+    assert (max(in_flight), harness.scheduler.preemptions) == (16, 0)
