@@ -50,7 +50,9 @@ EVERY_FILTER = {"temperature": 1.2, "top_k": 12, "top_p": 0.7, "repetition_penal
     ],
     indirect=["kernels"],
 )
-def test_draws_follow_the_distribution(tiny, kernels, options):
+def test_draws_follow_the_distribution(tiny, kernels, options, request):
+    if kernels == "jax":  # whose draws are slow otherwise
+        request.getfixturevalue("optimized")
     draws = 4000
     completions = launcher.load(tiny, batch=64).generate(
         [PROMPT], max_new_tokens=1, samples=draws, seed=0, ignore_eos=True, **options

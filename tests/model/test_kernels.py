@@ -36,7 +36,6 @@ def as_linear(kernels, matrix, bias):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (37, 65), (801, 200)])
-@pytest.mark.bounds
 def test_linear_and_look_up(dtype, inputs, outputs):
     random = np.random.default_rng(inputs)
     matrix = random.normal(0, inputs**-0.5, (inputs, outputs)).astype(DTYPES[dtype])
@@ -67,9 +66,11 @@ def test_the_fused_exact_gelu_is_accurate_to_float32():
 
 
 @pytest.mark.parametrize("kind", BOTH, ids=["numba", "jax"])
-@pytest.mark.parametrize(("storage", "dtype"), [("int8", "float32"), ("int8", "bfloat16"), ("int4", "float16")])
+@pytest.mark.parametrize(
+    ("storage", "dtype"),
+    [("int8", "float32"), pytest.param("int8", "bfloat16", marks=pytest.mark.bounds), ("int4", "float16")],
+)
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (801, 70)])
-@pytest.mark.bounds
 def test_integer_weights_are_within_half_a_step_and_multiply_as_they_read(kind, storage, dtype, inputs, outputs):
     random, kernels, storage = np.random.default_rng(inputs), kind(), STORAGES[storage]
     matrix, x = random.normal(size=(inputs, outputs)), random.normal(size=(20, inputs)).astype(np.float32)
@@ -111,6 +112,7 @@ def test_xla_products_on_every_kind_of_device(native_types, storage):
             assert errors.max() < max(2**-21, jax.numpy.finfo(kernels.cache_type).eps / 4)
 
 
+@pytest.mark.bounds
 def test_every_float16_widens_exactly():
     kernels, values = BOTH[0](), np.arange(1 << 16, dtype=np.uint16).view(np.float16)[None]
     layer = as_linear(kernels, values, np.zeros(1 << 16, np.float32))

@@ -18,7 +18,6 @@ RECORDED = json.loads((ROOT / "tests/reference/transformers.json").read_text("ut
 
 
 @pytest.mark.parametrize(("family", "dtype"), list(zip(FAMILIES, DTYPES, strict=True)))
-@pytest.mark.bounds
 def test_cached_chunked_and_batched_equals_one_full_pass(tmp_path, kernels, family, dtype):
     tiny = make_tiny(tmp_path, family, dtype=dtype, context=700, window=40)
     prompts = random_prompts(1, [1, 650, 2, 256, 257, 31, 300])
@@ -55,11 +54,11 @@ def test_other_activations(tmp_path, activation):
     [
         ("gpt2", "data:2,model:3", "numba"),
         ("gpt_neo", "model:8", "numba"),
-        ("gptj", "data:2,model:2", "numba"),
+        pytest.param("gptj", "data:2,model:2", "numba", marks=pytest.mark.bounds),
         ("gpt_neo", "data:3", "numba"),
         ("gpt_neo", "data:2,model:3", "jax"),
         ("gptj", "model:4", "jax"),
-        ("gpt2", "model:2", "jax"),
+        pytest.param("gpt2", "model:2", "jax", marks=pytest.mark.bounds),
         ("gpt_neox", "model:3", "jax"),
     ],
     indirect=["kernels"],

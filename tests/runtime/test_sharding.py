@@ -61,8 +61,10 @@ def start(two_hosts):
         yield start_process
 
 
-@pytest.mark.parametrize(("devices", "mesh"), [("cpu", "model:2"), ("cpu:2", "data:2,model:2"), ("cpu", None)])
-@pytest.mark.bounds
+@pytest.mark.parametrize(
+    ("devices", "mesh"),
+    [pytest.param("cpu", "model:2", marks=pytest.mark.bounds), ("cpu:2", "data:2,model:2"), ("cpu", None)],
+)
 def test_two_processes_give_one_devices_results_and_one_prints(tmp_path, start, devices, mesh):
     tiny = make_tiny(tmp_path, "gptj", heads=3)
     # Only the first process's share of this matrix fits bfloat16, so the two must agree on its type.
