@@ -13,6 +13,7 @@ from launcher.cli.bench import bench
 from launcher.cli.console import report_error, start_logging
 from launcher.cli.convert import convert
 from launcher.cli.doctor import doctor
+from launcher.cli.help_text import Command, Group
 from launcher.cli.plan import plan
 from launcher.cli.predict import predict
 from launcher.cli.serve import serve
@@ -20,14 +21,30 @@ from launcher.devices.memory_cap import shortage_explained
 from launcher.errors import LaunchError, as_flag
 from launcher.util.interrupts import INTERRUPTED, orderly_interrupts
 
+# Each command, with the examples that end its help.
+_COMMANDS: dict[Callable[..., None], list[str]] = {
+    predict: [
+        'launch predict --config gpt2 "Once upon a time" --temperature 0.7',
+        "launch predict --config gpt2 --prompts in.jsonl --output out.jsonl --resume",
+    ],
+    serve: ["launch serve --config gpt-neo-125m --port 8000"],
+    doctor: ["launch doctor", "launch doctor --config ./my-fine-tune"],
+    plan: ["launch plan --config gpt-j-6b --devices t4:2"],
+    convert: ["launch convert --config ./my-fine-tune --to gguf --output model.gguf"],
+    bench: ["launch bench --config gpt2 --precision int8"],
+}
+
 app = typer.Typer(
+    cls=Group,
     help="Run GPT-Neo, GPT-J and GPT-2 checkpoints on whatever devices this machine has.",
+    epilog='launch predict --config gpt2 "Once upon a time"\nlaunch predict --help',
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # its boxes break an error's paths across lines
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (predict, doctor, plan, convert, serve, bench):
-    app.command()(command)
+for command, examples in _COMMANDS.items():
+    app.command(cls=Command, epilog="\n".join(examples))(command)
 
 
 def _print_version(is_asked: bool) -> None:

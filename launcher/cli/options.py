@@ -1,87 +1,78 @@
 """The options that several commands share."""
 
-from typing import Annotated
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, Any
 
 from typer import Option
 
-# The panels of --help.
-_MODEL = "Model"
-_RUN = "Devices and memory"
-_HOSTS = "Several hosts"
+from launcher.cli.console import be_quiet, be_verbose
 
-CONFIG = Option(
+
+def group(title: str) -> Callable[..., Any]:
+    """An `Option` whose options are listed under this title in --help."""
+    return partial(Option, rich_help_panel=title)
+
+
+model_option = group("Model")
+prompt_option = group("Prompts")
+sampling_option = group("Sampling")
+output_option = group("Output")
+device_option = group("Devices and memory")
+_host_option = group("Several hosts")
+
+CONFIG = model_option(
     "--config",
     "--model",
     metavar="NAME|PATH",
     help="A bundled name (gpt-neo-125m, gpt-j-6b, gpt2, ...), a config file, a checkpoint folder or a hub id.",
-    rich_help_panel=_MODEL,
 )
 Config = Annotated[str, CONFIG]
-Checkpoint = Annotated[
-    str | None,
-    Option(metavar="PATH", help="Weights to use in place of the config's own.", rich_help_panel=_MODEL),
-]
+Checkpoint = Annotated[str | None, model_option(metavar="PATH", help="Weights to use in place of the config's own.")]
 Step = Annotated[
-    int | None,
-    Option(metavar="N", help="Which step of a training run. Default: the newest complete one.", rich_help_panel=_MODEL),
+    int | None, model_option(metavar="N", help="Which step of a training run. Default: the newest complete one.")
 ]
-Revision = Annotated[
-    str | None, Option(metavar="NAME", help="A branch, tag or commit on the hub.", rich_help_panel=_MODEL)
-]
+Revision = Annotated[str | None, model_option(metavar="NAME", help="A branch, tag or commit on the hub.")]
 Tokenizer = Annotated[
-    str | None,
-    Option(metavar="PATH", help="A tokenizer's file, folder, hub id or bundled name.", rich_help_panel=_MODEL),
+    str | None, model_option(metavar="PATH", help="A tokenizer's file, folder, hub id or bundled name.")
 ]
 Adapter = Annotated[
-    str | None,
-    Option(metavar="PATH|HUB_ID|none", help="A PEFT adapter to apply, or none to apply none.", rich_help_panel=_MODEL),
+    str | None, model_option(metavar="PATH|HUB_ID|none", help="A PEFT adapter to apply, or none to apply none.")
 ]
 GenerationConfig = Annotated[
-    str,
-    Option(metavar="auto|none", help="none sets the model's own sampling settings aside.", rich_help_panel=_MODEL),
+    str, model_option(metavar="auto|none", help="none sets the model's own sampling settings aside.")
 ]
 Precision = Annotated[
     str,
-    Option(
-        metavar="TYPE",
-        help="auto changes no weight; bfloat16, float16, int8 and int4 round them.",
-        rich_help_panel=_RUN,
-    ),
+    device_option(metavar="TYPE", help="auto changes no weight; bfloat16, float16, int8 and int4 round them."),
 ]
 Devices = Annotated[
-    str,
-    Option(metavar="WHICH", help="auto, cpu, cpu:8 (virtual devices), gpu, gpu:0,1 or tpu.", rich_help_panel=_RUN),
+    str, device_option(metavar="WHICH", help="auto, cpu, cpu:8 (virtual devices), gpu, gpu:0,1 or tpu.")
 ]
-Mesh = Annotated[
-    str | None, Option(metavar="SHAPE", help="Overrides the planner, as in data:2,model:4.", rich_help_panel=_RUN)
-]
+Mesh = Annotated[str | None, device_option(metavar="SHAPE", help="Overrides the planner, as in data:2,model:4.")]
 Batch = Annotated[
     int | None,
-    Option(
-        metavar="N", help="The most sequences at once. Default: 16 a copy on the CPU, else 64.", rich_help_panel=_RUN
-    ),
+    device_option(metavar="N", help="The most sequences at once. Default: 16 a copy on the CPU, else 64."),
 ]
-Context = Annotated[
-    int | None, Option(metavar="N", help="A context shorter than the model's own.", rich_help_panel=_RUN)
-]
-Wait = Annotated[float, Option(metavar="SECONDS", help="Wait this long for a busy accelerator.", rich_help_panel=_RUN)]
-Coordinator = Annotated[
-    str | None, Option(metavar="HOST:PORT", help="Process 0's address, the same for all.", rich_help_panel=_HOSTS)
-]
+Context = Annotated[int | None, device_option(metavar="N", help="A context shorter than the model's own.")]
+Wait = Annotated[float, device_option(metavar="SECONDS", help="Wait this long for a busy accelerator.")]
+Coordinator = Annotated[str | None, _host_option(metavar="HOST:PORT", help="Process 0's address, the same for all.")]
 Processes = Annotated[
     int | None,
-    Option(
-        metavar="N", help="Default: as Slurm, Open MPI or the TPU slice says. 1 runs alone.", rich_help_panel=_HOSTS
-    ),
+    _host_option(metavar="N", help="Default: as Slurm, Open MPI or the TPU slice says. 1 runs alone."),
 ]
-ProcessId = Annotated[int | None, Option(metavar="I", help="This one's number, from 0.", rich_help_panel=_HOSTS)]
+ProcessId = Annotated[int | None, _host_option(metavar="I", help="This one's number, from 0.")]
+
+
+def _be_quiet(quiet: bool) -> None:
+    if quiet:
+        be_quiet()
 
 
 def _be_verbose(verbose: bool) -> None:
     if verbose:
-        from launcher.cli.console import be_verbose
-
         be_verbose()
 
 
+Quiet = Annotated[bool, Option("--quiet", "-q", help="Show no progress, only notes and errors.", callback=_be_quiet)]
 Verbose = Annotated[bool, Option("--verbose", help="Show tracebacks.", callback=_be_verbose)]
