@@ -55,6 +55,7 @@ def serve(
     from launcher.runtime.process_group import ProcessGroup
     from launcher.server import app
     from launcher.server.listener import listen
+    from launcher.server.served_model import ServedModel
 
     preflight = Preflight(
         ModelOptions(config, checkpoint, step, revision, tokenizer, adapter, generation_config),
@@ -69,7 +70,8 @@ def serve(
     listener, access = listen(host, port, api_key, allow_anyone)
     with listener:
         model, work = _load(preflight)
-        asyncio.run(app.serve(model, _public_name(config), work, listener, access, max_queue))
+        served = ServedModel(model, _public_name(config), work, preflight.saved_tokenizer)
+        asyncio.run(app.serve(served, listener, access, max_queue))
 
 
 def _load(preflight: "Preflight") -> tuple["Model", "Work"]:

@@ -5,23 +5,19 @@ import contextlib
 import logging
 import signal
 import socket
-from typing import TYPE_CHECKING
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from launcher.errors import brief
-from launcher.mesh.shapes import Work
 from launcher.server.access import Access
 from launcher.server.connections import Connections
 from launcher.server.errors import APIError, as_api_error
 from launcher.server.metrics import Metrics
 from launcher.server.routes import OPEN_PATHS, Routes
+from launcher.server.served_model import ServedModel
 from launcher.server.transfer import MOST_BODY_BYTES
 from launcher.server.worker import Worker
-
-if TYPE_CHECKING:
-    from launcher.engine.model import Model
 
 log = logging.getLogger(__name__)
 
@@ -65,15 +61,13 @@ def _runner(app: web.Application) -> web.AppRunner:
     )
 
 
-async def serve(
-    model: "Model", name: str, work: Work, listener: socket.socket, access: Access, most_waiting: int
-) -> None:
+async def serve(served: ServedModel, listener: socket.socket, access: Access, most_waiting: int) -> None:
     """Serves until SIGTERM or Ctrl-C, and then finishes the requests in flight."""
     loop = asyncio.get_running_loop()
     metrics = Metrics()
-    worker = Worker(model, work, most_waiting, metrics)
+    worker = Worker(served.model, served.work, most_waiting, metrics)
     connections = Connections(most_waiting + worker.places)
-    routes = Routes(model, name, worker, metrics, connections, has_api_key=access.api_key is not None)
+    routes = Routes(served, worker, metrics, connections, has_api_key=access.api_key is not None)
     runner = _runner(application(routes, access, metrics))
     await runner.setup()
     assert runner.server is not None

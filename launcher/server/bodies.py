@@ -71,20 +71,40 @@ class MtjBody(_Body):
     temp: Number
 
 
+class TokenizeBody(_Body):
+    """The body of vLLM's `POST /tokenize`."""
+
+    prompt: str = Field(description="it must be text")
+    add_special_tokens: Switch = True
+    return_token_strs: Switch = False
+    model: Any = None
+
+
+class DetokenizeBody(_Body):
+    """The body of vLLM's `POST /detokenize`."""
+
+    tokens: list[Any] = Field(description="it must be a list of token ids")
+    model: Any = None
+
+
 Body = TypeVar("Body", bound=_Body)
 
 
-def parse_completion_body(content: bytes) -> CompletionBody:
+def parse_body(kind: type[Body], content: bytes) -> Body:
     given = _json_object(content)
     try:
-        body = _validated(CompletionBody, given)
+        return _validated(kind, given)
     except ValidationError as error:
-        known = CompletionBody.model_fields
+        known = kind.model_fields
         for name in given:
             if name not in known:
                 message = f"unknown parameter {brief(name)}. {suggest(name, known)}"
                 raise APIError(400, message, name[:80], "unknown_parameter") from None
-        raise _wrong_value(CompletionBody, given, error) from None
+        raise _wrong_value(kind, given, error) from None
+
+
+def parse_completion_body(content: bytes) -> CompletionBody:
+    body = parse_body(CompletionBody, content)
     _refuse_unsupported(body)
     return body
 
@@ -124,6 +144,8 @@ def _field_at_fault(error: ValidationError) -> str:
 def _wrong_value(kind: type[_Body], given: dict[str, Any], error: ValidationError) -> APIError:
     name = _field_at_fault(error)
     rule = kind.model_fields[name].description
+    if name not in given:
+        return APIError(400, f"{name} is missing, and {rule}.", name)
     return APIError(400, f"{name} is {brief(given[name])}, but {rule}.", name)
 
 

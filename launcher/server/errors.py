@@ -28,8 +28,11 @@ class APIError(Exception):
 
 
 @contextlib.contextmanager
-def input_errors_named(parameters: Mapping[str, str]) -> Iterator[None]:
-    """Turns an InputError into a 400. `parameters` gives each option's name in the request, by its Python name."""
+def input_errors_named(parameters: Mapping[str, str], subject: str | None = "prompt") -> Iterator[None]:
+    """Turns an InputError into a 400. `parameters` gives each option's name in the request, by its Python name.
+
+    `subject` is the parameter at fault in an error that names none.
+    """
 
     def as_parameter(option: Option) -> str:
         if option.name not in parameters:  # it is for whoever starts the server
@@ -42,7 +45,7 @@ def input_errors_named(parameters: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        param = parameters.get(error.option or "", "prompt")
+        param = parameters.get(error.option or "", subject)
         code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
         raise APIError(400, error.message(as_parameter), param, code) from None
 

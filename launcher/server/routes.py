@@ -4,58 +4,58 @@ import asyncio
 import hashlib
 import json
 import time
-from collections.abc import AsyncIterator
-from importlib.resources import files
-from typing import TYPE_CHECKING, Any
+from collections.abc import AsyncIterator, Callable
+from typing import Any
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from launcher.devices.device import summarize
+from launcher.server import tokenization
 from launcher.server.connections import Connections
 from launcher.server.errors import APIError
 from launcher.server.metrics import Metrics
+from launcher.server.page_routes import PAGE_PATHS, page_routes
+from launcher.server.pools import Pool
 from launcher.server.request import parse_completion, parse_mtj_completion
 from launcher.server.response import CompletionResponse
+from launcher.server.served_model import ServedModel
 from launcher.server.token_names import TokenNames
 from launcher.server.transfer import read_body, send_events, send_json
 from launcher.server.worker import Job, Worker
 
-if TYPE_CHECKING:
-    from launcher.engine.model import Model
-
-_PAGE = {
-    "/": ("index.html", "text/html"),
-    "/page.js": ("page.js", "text/javascript"),
-    "/page.css": ("page.css", "text/css"),
-}
-OPEN_PATHS = {*_PAGE, "/health"}  # they tell nothing about the model, so they need no key
+OPEN_PATHS = {*PAGE_PATHS, "/health"}  # they tell nothing about the model, so they need no key
 
 
 class Routes:
     """The handlers, for one model that clients know as `name`."""
 
     def __init__(
-        self, model: "Model", name: str, worker: Worker, metrics: Metrics, connections: Connections, has_api_key: bool
+        self, served: ServedModel, worker: Worker, metrics: Metrics, connections: Connections, has_api_key: bool
     ) -> None:
-        self._model = model
-        self._name = name
+        self._served = served
+        self._model = served.model
+        self._name = served.name
+        self._tokenizing = Pool("for the tokenizer", 1, 256)
         self._worker = worker
         self._metrics = metrics
         self._connections = connections
         self._has_api_key = has_api_key
-        self._token_names = TokenNames(model.vocabulary.tokenizer)
+        self._token_names = TokenNames(served.model.vocabulary.tokenizer)
         self._started = int(time.time())
 
     def table(self) -> list[web.RouteDef]:
         return [
             web.post("/v1/completions", self._completions),
             web.post("/complete", self._mtj_completion),
+            web.post("/tokenize", self._tokenize),
+            web.post("/detokenize", self._detokenize),
+            web.get("/tokenizer_info", self._tokenizer_info),
             web.get("/v1/models", self._models),
             web.get("/v1/models/{name:.+}", self._one_model),
             web.get("/health", self._health),
             web.get("/metrics", self._report_metrics),
-            *(web.get(path, self._page) for path in _PAGE),
+            *page_routes(),
         ]
 
     async def _completions(self, request: web.Request) -> web.StreamResponse:
@@ -80,6 +80,24 @@ class Routes:
             with self._worker.running(sequences, streams=False) as job:
                 texts = [delta.text async for _, delta in job.deltas()]
             return web.json_response({"completion": "".join(texts)})
+
+    async def _tokenize(self, request: web.Request) -> web.Response:
+        return await self._use_tokenizer(request, tokenization.tokenize)
+
+    async def _detokenize(self, request: web.Request) -> web.Response:
+        return await self._use_tokenizer(request, tokenization.detokenize)
+
+    async def _use_tokenizer(
+        self, request: web.Request, answer: Callable[[bytes, ServedModel], dict[str, Any]]
+    ) -> web.Response:
+        self._tokenizing.require_room()
+        content = await read_body(request)
+        with self._connections.busy(request):
+            text = await self._tokenizing.run(lambda: json.dumps(answer(content, self._served)))
+            return await send_json(request, text)
+
+    async def _tokenizer_info(self, _request: web.Request) -> web.Response:
+        return web.json_response(tokenization.tokenizer_info(self._served))
 
     def _cache_scope(self, connection: int, prompt_cache_key: str | None = None) -> str:
         """Whose pages a request may reuse. `cached_tokens` and the time taken would tell it what others had sent."""
@@ -113,12 +131,6 @@ class Routes:
 
     async def _report_metrics(self, _request: web.Request) -> web.Response:
         return web.Response(body=generate_latest(self._metrics.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
-
-    async def _page(self, request: web.Request) -> web.Response:
-        name, kind = _PAGE[request.path]
-        headers = {"Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"}
-        text = files("launcher.server").joinpath("page", name).read_text("utf-8")
-        return web.Response(text=text, content_type=kind, headers=headers)
 
 
 async def _events(job: Job, response: CompletionResponse, with_usage: bool) -> AsyncIterator[dict[str, Any]]:

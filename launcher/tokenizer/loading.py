@@ -21,7 +21,13 @@ from launcher.tokenizer.byte_level import BYTES, byte_level_bpe, from_tables, re
 from launcher.tokenizer.characters import from_character_table
 from launcher.tokenizer.kinds import LIKE_GPT2, MERGES_OF, VOCABULARY_FILES, WORDPIECE_FILE, vocabulary_file
 from launcher.tokenizer.sentencepiece import AnyTokenizer, SentencePieceTokenizer
-from launcher.tokenizer.settings import END_OF_TEXT, MOST_TOKENIZER_BYTES, SETTINGS_FILES, TokenizerSettings
+from launcher.tokenizer.settings import (
+    END_OF_TEXT,
+    MOST_TOKENIZER_BYTES,
+    SETTINGS_FILES,
+    SPECIAL_ROLES,
+    TokenizerSettings,
+)
 from launcher.tokenizer.wordpiece import from_wordpiece
 
 log = logging.getLogger(__name__)
@@ -41,6 +47,11 @@ class SavedTokenizer:
         text = self.settings.special_token(role)
         index: int | None = self.tokenizer.token_to_id(text) if text else None
         return index
+
+    def special_tokens(self) -> dict[str, str]:
+        """The text of each special token that has a role, such as `eos_token`."""
+        texts = {role: self.settings.special_token(role) for role in SPECIAL_ROLES}
+        return {role: text for role, text in texts.items() if text}
 
     def chat_template(self) -> Any:
         """The chat template as tokenizer_config.json has it: text, a list of named ones, or None. Files win."""

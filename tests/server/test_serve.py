@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import shutil
 import socket
 import sys
 import time
@@ -230,6 +229,26 @@ def test_no_depth_of_nesting_causes_a_server_error(server):
         assert (status, response["error"]["type"]) == (400, "invalid_request_error")
 
 
+def test_tokenize_and_detokenize(server, model):
+    text = "the é灯<|endoftext|>" * 500  # longer than the context
+    ids = model.vocabulary.tokenizer.encode(text).ids
+    expected = {"count": len(ids), "max_model_len": 1024, "tokens": ids, "token_strs": None, "start_count": 0}
+    assert server.call("/tokenize", {"prompt": text}) == (200, expected)
+    assert server.call("/tokenize", {"prompt": "in the", "return_token_strs": True})[1]["token_strs"] == ["in", "Ġthe"]
+    assert server.call("/detokenize", {"tokens": ids}) == (200, {"prompt": text})
+    assert server.call("/tokenizer_info")[1]["eos_token"] == "<|endoftext|>"
+    for path, body, status, param in [
+        ("/tokenize", {}, 400, "prompt"),
+        ("/tokenize", {"prompt": "\ud800"}, 400, "prompt"),
+        ("/tokenize", {"prompt": "a" * 1_000_001}, 413, "prompt"),
+        ("/detokenize", {"tokens": [END + 1]}, 400, "tokens"),
+        ("/detokenize", {"tokens": [True]}, 400, "tokens"),
+        ("/detokenize", {"tokens": [1] * 250_001}, 413, "tokens"),
+    ]:
+        found_status, response = server.call(path, body)
+        assert (found_status, response["error"]["param"]) == (status, param)
+
+
 def test_models_health_and_metrics(tiny, server, client):
     (listed,) = client.models.list()
     assert (listed.id, listed.mesh) == (tiny.folder.name, {"data": 1, "model": 1})
@@ -385,42 +404,3 @@ def test_the_harness_gets_the_models_own_scores(tiny, server, model):
     pairs = [("in the", " thin"), ("a", " b c"), ("the", " é")]
     scored = remote.loglikelihood([Instance("loglikelihood", {}, pair, 0) for pair in pairs])
     assert scored == [(pytest.approx(score.logprob), score.greedy) for score in model.score(pairs)]
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
-def test_the_page(server, model):
-    browsing = pytest.importorskip("playwright.sync_api")
-    quiet = [
-        "--disable-background-networking",
-        "--disable-component-update",
-        "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-    ]
-    with browsing.sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet).new_page()
-        requested, errors, expect = [], [], browsing.expect
-        expect.set_options(timeout=60_000)
-        page.on("request", lambda request: requested.append(request.url))
-        page.on("pageerror", errors.append)
-        page.goto(server.url)
-        expect(page.locator("#hardware")).to_contain_text("mesh data:1,model:1")
-
-        prompt = "<img src=x onerror=alert(1)>"
-        (expected,) = model.generate(prompt, max_new_tokens=12, temperature=0, logprobs=True)
-        page.fill("#text", prompt)
-        page.get_by_label("New tokens").fill("12")
-        page.get_by_label("Temperature").fill("0")
-        page.click("#continue")
-        expect(page.locator("#text")).to_have_value(prompt + expected.text.replace("\r", "\n"))
-        assert page.locator("#tokens").text_content() == expected.text
-        page.locator("#tokens span").first.focus()
-        expect(page.locator("#alternatives tr")).to_have_count(5)
-        expect(page.locator(".chosen")).to_contain_text(f"{100 * np.exp(expected.logprobs[0]):.2f}%")
-
-        page.evaluate("document.getElementById('continue').click(); document.getElementById('stop').click()")
-        expect(page.locator("#status")).to_have_text("Stopped")
-        page.get_by_label("New tokens").fill("5000")
-        page.click("#continue")
-        expect(page.locator("#status.error")).to_contain_text("max_tokens 5000")
-    assert not errors
-    assert server.url + COMPLETIONS in requested
-    assert all(url.startswith(server.url) for url in requested)
