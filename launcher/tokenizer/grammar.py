@@ -116,7 +116,8 @@ def _regex_rule(regex: str) -> str:
     _require_short_text(Option("regex"), regex)
     if (len(regex) - len(regex.rstrip("\\"))) % 2:  # llguidance would drop it
         raise InputError(Option("regex"), " ends in a lone backslash. Write two to match one.")
-    return f"/{regex_to_lark(regex)}/"
+    escaped = regex_to_lark(regex, "dw")  # as in JSON Schema, \d and \w are ASCII
+    return f"/{escaped}/"
 
 
 def _require_short_text(option: Option, text: str) -> None:

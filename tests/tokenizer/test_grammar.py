@@ -65,9 +65,9 @@ def test_random_walks_give_what_pydantic_and_re_accept():
         boats: list[Boat] = pydantic.Field(min_length=1, max_length=3)
 
     draws = random.Random(0)
-    pattern = r"[A-Z]\w{1,4}(, \d{1,3}){0,2}[<|>猫]"
+    pattern = r"[A-Z]\w{1,4}(, [\d.]{1,3}){0,2}[<|>猫]"
     schema = Grammar(VOCABULARY, json_schema=Fleet.model_json_schema())
-    regex = Grammar(VOCABULARY, regex=pattern.replace(r"\w", "[a-zé]"))
+    regex = Grammar(VOCABULARY, regex=pattern)
     for _ in range(30):
         assert 1 <= len(Fleet.model_validate_json(random_text(schema, draws)).boats) <= 3
         assert re.fullmatch(pattern, random_text(regex, draws))
