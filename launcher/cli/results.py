@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import Any, Protocol, TextIO
 
-from launcher.cli.console import printable
+from launcher.cli.console import is_quiet, mark_text, printable
 from launcher.cli.jobs import Job
 from launcher.cli.json_lines import json_line
 from launcher.engine.outputs import Completion
@@ -30,6 +30,8 @@ def result_keys(params: SamplingParams) -> list[str]:
     keys = [field.name for field in fields(Completion)]
     if not params.logprobs:
         keys = [key for key in keys if not key.endswith("logprobs")]
+    if not params.top_logprobs:
+        keys = [key for key in keys if not key.endswith("top_logprobs")]
     if params.samples > 1:
         keys.insert(0, "sample")
     return keys
@@ -75,7 +77,7 @@ class TextPrinter:
         self._tokenizer = processor.vocabulary.tokenizer
         self._samples = processor.params.samples
         self._headed = headed
-        self._echo = self.on_terminal and sys.stderr.isatty()
+        self._echo = self.on_terminal and sys.stderr.isatty() and not is_quiet()
         self._current: Job | None = None
 
     def show(self, job: Job, sequence: Sequence) -> None:
@@ -89,6 +91,7 @@ class TextPrinter:
             text += "\n"
         self._file.write(printable(text) if self.on_terminal else text)
         self._file.flush()
+        mark_text(is_finished=bool(sequence.finish_reason))
 
     def _begin(self, job: Job) -> None:
         if self._headed:

@@ -17,6 +17,25 @@ _FORMAT = 1
 _MOST_BYTES = 1 << 20
 _START = b'{"launch_run": '
 _CHANGE_NO_RESULT = ("no_speculation", "truncate")  # each line has the prompt's tokens, which are checked
+_MAY_BE_LARGE = ("ban", "json_schema", "regex")
+_LONGEST_KEPT = 10_000  # characters of each of those
+
+# A record that lacks one of these is of a run without that option.
+_BEFORE_THEY_WERE_OPTIONS = {
+    "min_p": 0,
+    "typical_p": 1,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "no_repeat_ngram": 0,
+    "min_new_tokens": 0,
+    "min_length": 0,
+    "ban": [],
+    "logit_bias": {},
+    "stop_token": [],
+    "beams": 1,
+    "json_schema": None,
+    "regex": None,
+}
 
 
 @dataclass(frozen=True)
@@ -39,7 +58,7 @@ class RunRecord:
             return False
         changes = [
             f"{name} {brief(value, 40)}, not {brief(self._settings[name], 40)}"
-            for name, value in stored["settings"].items()
+            for name, value in (_BEFORE_THEY_WERE_OPTIONS | stored["settings"]).items()
             if value != self._settings.get(name, value)
         ]
         if not self._has_weights(stored):
@@ -91,6 +110,10 @@ class RunRecord:
         options = {name: value for name, value in asdict(processor.params).items() if name not in _CHANGE_NO_RESULT}
         if options["max_new_tokens"] is None:
             options["max_new_tokens"] = processor.default_new_tokens
+        for name in _MAY_BE_LARGE:
+            text = json.dumps(options[name])
+            if len(text) > _LONGEST_KEPT:
+                options[name] = f"with the digest {json_digest(text)}"
         settings = {
             **options,
             "precision": self.preflight.run.precision,

@@ -13,8 +13,10 @@ class Completion:
     tokens: list[int]  # without the end-of-text token
     text: str | None  # None without a tokenizer
     finish_reason: FinishReason
-    logprobs: list[float] | None = None  # of `tokens`, before temperature, filters and penalty
+    logprobs: list[float] | None = None  # of `tokens`, before any option changes them
     prompt_logprobs: list[float] | None = None  # of prompt tokens 1 to n - 1
+    top_logprobs: list[dict[int, float]] | None = None  # for each of `tokens`, the likeliest ids there, in order
+    prompt_top_logprobs: list[dict[int, float]] | None = None
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,10 @@ class TokenScore(NamedTuple):
     logprob: float
     likeliest: Sequence[int]  # in order; empty unless log-probabilities were asked for
     their_logprobs: Sequence[float]
+
+    def alternatives(self) -> dict[int, float]:
+        """The log-probability of each of the likeliest tokens, by its id."""
+        return dict(zip(self.likeliest, self.their_logprobs, strict=True))
 
 
 class CompletionDelta(NamedTuple):

@@ -120,6 +120,7 @@ class Sequence:
         assert self.finish_reason is not None
         kept = self.scores[: self._detokenizer.kept_tokens if self._detokenizer else None]
         is_scored = self.params.logprobs
+        is_listed = self.params.top_logprobs > 0
         return Completion(
             prompt_tokens=list(self.prompt),
             tokens=[score.token for score in kept],
@@ -127,6 +128,8 @@ class Sequence:
             finish_reason=self.finish_reason,
             logprobs=[score.logprob for score in kept] if is_scored else None,
             prompt_logprobs=[score.logprob for score in self.prompt_scores] if is_scored else None,
+            top_logprobs=[score.alternatives() for score in kept] if is_listed else None,
+            prompt_top_logprobs=[score.alternatives() for score in self.prompt_scores] if is_listed else None,
         )
 
     def _append(self, score: TokenScore) -> None:
@@ -150,5 +153,5 @@ def _row_options(params: SamplingParams, alternatives: int) -> RowOptions:
         penalty=float(params.repetition_penalty),
         top_p_first=int(params.top_p_first),
         entmax=int(params.entmax),
-        logprobs=max(1, alternatives) if params.logprobs else 0,
+        logprobs=max(1, alternatives, params.top_logprobs) if params.logprobs else 0,
     )

@@ -6,7 +6,7 @@ from numbers import Integral
 
 from launcher.errors import InputError, Option, Part, brief
 from launcher.sampling_params import DEFAULT_NEW_TOKENS, SamplingParams
-from launcher.tokenizer.sentencepiece import AnyTokenizer
+from launcher.tokenizer.encoding import encode_text
 from launcher.tokenizer.vocabulary import Vocabulary
 
 Prompt = str | Sequence[int]
@@ -91,12 +91,7 @@ class InputProcessor:
     def _token_ids(self, prompt: object) -> list[int]:
         if isinstance(prompt, str):
             prompt = self._worth_tokenizing(prompt)
-            tokenizer = self.vocabulary.require_tokenizer("a text prompt")
-            try:
-                prompt.encode()
-            except UnicodeError as error:
-                raise InputError(f"the prompt is not valid Unicode ({error}). Give it as UTF-8.") from None
-            return _encoded(tokenizer, prompt)
+            return encode_text(self.vocabulary.require_tokenizer("a text prompt"), prompt)
         listed = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if isinstance(listed, list | tuple):
             kinds = set(map(type, listed))
@@ -148,14 +143,3 @@ class InputProcessor:
             Option("truncate", True),
             " to keep its end.",
         )
-
-
-def _encoded(tokenizer: AnyTokenizer, text: str) -> list[int]:
-    try:
-        ids: list[int] = tokenizer.encode(text, add_special_tokens=False).ids
-    except Exception:  # tokenizers raises the bare class where a table has no unknown token
-        stray = next((character for character in text if tokenizer.token_to_id(character) is None), None)
-        if stray is None:
-            raise
-        raise InputError(f"the model has no token for the character {brief(stray)}. Leave it out.") from None
-    return ids
