@@ -9,9 +9,13 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any, TypeVar
 
+import numpy as np
+
 from launcher.engine.core import Engine
 from launcher.engine.executor import Executor
+from launcher.engine.forward import ForwardOutput, forward_outputs, mean_hidden_states
 from launcher.engine.outputs import Completion, Score, TokenScore
+from launcher.engine.prefill_runner import PrefillRunner, prefill_shape
 from launcher.engine.sequence import Sequence
 from launcher.engine.speculative import Proposer
 from launcher.errors import Given, InputError
@@ -21,6 +25,7 @@ from launcher.runtime.lifetime import RUNTIME
 from launcher.runtime.process_group import ProcessGroup
 from launcher.sampling_params import SamplingDefaults, SamplingParams
 from launcher.tokenizer.input_processor import InputProcessor, Prompt
+from launcher.tokenizer.text_tokenizer import TextTokenizer
 from launcher.tokenizer.vocabulary import Vocabulary
 
 T = TypeVar("T")
@@ -57,6 +62,7 @@ class Model:
         self.executor = executor
         self.plan = plan
         self.vocabulary = vocabulary
+        self.tokenizer = TextTokenizer(vocabulary)
         self.defaults = defaults
         self.weight_bytes = weight_bytes
         self.group = group
@@ -74,7 +80,7 @@ class Model:
         samples = range(processor.params.samples)
         sequences = (self.new_sequence(prompt, sample, processor) for prompt in encoded for sample in samples)
         longest = processor.longest(max(map(len, encoded)))
-        work = Work(len(encoded) * len(samples), longest, processor.params.logprobs)
+        work = Work(len(encoded) * max(len(samples), processor.params.beams), longest, processor.params.logprobs)
         return [sequence.completion() for sequence in self.run(sequences, work) if sequence.finish_reason]
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
@@ -86,7 +92,7 @@ class Model:
                 Given("samples", processor.params.samples), ", but a stream is one completion. Use generate."
             )
         sequence = self.new_sequence(processor.encode(prompt), 0, processor)
-        heads = self.run([sequence], Work(1, sequence.longest, processor.params.logprobs))
+        heads = self.run([sequence], Work(processor.params.beams, sequence.longest, processor.params.logprobs))
         return filter(None, (head.release_text() for head in heads))
 
     def score(self, pairs: Iterable[tuple[Prompt, Prompt]], *, truncate: bool = False) -> list[Score]:
@@ -99,6 +105,30 @@ class Model:
         longest = processor.longest(max((len(tokens) for tokens, _ in encoded), default=1))
         work = Work(len(encoded), longest, scoring=True)
         return [_total(sequence.prompt_scores) for sequence in self.run(sequences, work) if sequence.finish_reason]
+
+    def forward(
+        self, prompts: str | Iterable[Prompt], *, hidden_states: bool = False, truncate: bool = False
+    ) -> list[ForwardOutput]:
+        """Each prompt's logits at every position, and its hidden states if they are asked for."""
+        encoded = self._whole_prompts(prompts, truncate)
+        with RUNTIME.in_use(), self.group.watched():
+            return forward_outputs(self._prefill_runner(encoded, scoring=True), encoded, hidden_states)
+
+    def embed(self, prompts: str | Iterable[Prompt], *, truncate: bool = False) -> np.ndarray:
+        """The mean of each prompt's last hidden states, as float32 [prompts, width]. No logits are computed."""
+        encoded = self._whole_prompts(prompts, truncate)
+        with RUNTIME.in_use(), self.group.watched():
+            return mean_hidden_states(self._prefill_runner(encoded, scoring=False), encoded)
+
+    def _whole_prompts(self, prompts: str | Iterable[Prompt], truncate: bool) -> list[list[int]]:
+        """The ids of prompts that may fill the context, since nothing follows them."""
+        processor = self.input_processor(SamplingParams(max_new_tokens=0, truncate=truncate))
+        listed = [prompts] if isinstance(prompts, str) else prompts
+        return _each("prompts", listed, processor.encode)
+
+    def _prefill_runner(self, prompts: list[list[int]], scoring: bool) -> PrefillRunner:
+        longest = self.vocabulary.virtual_tokens + max(map(len, prompts), default=1)
+        return PrefillRunner(self.executor, prefill_shape(self.plan, Work(len(prompts), longest, scoring)))
 
     def input_processor(self, params: SamplingParams) -> InputProcessor:
         return InputProcessor(self.vocabulary, self.plan.demand.context, params, self.defaults.new_tokens)

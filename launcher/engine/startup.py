@@ -129,7 +129,7 @@ def _announce(preflight: Preflight, plan: Plan, options: Mapping[str, Any]) -> N
     if own.end_tokens and not own.is_derived:
         taken["end tokens"] = list(preflight.vocabulary.end_tokens)
     if taken:
-        log.info("from %s: %s", own.path, ", ".join(f"{name} {brief(value)}" for name, value in taken.items()))
+        log.warning("from %s: %s", own.path, ", ".join(f"{name} {brief(value)}" for name, value in taken.items()))
     log.info("devices: %s (%s)", plan.platform, summarize(plan.devices))
     log.info("mesh: %s", plan.mesh)
 

@@ -22,17 +22,25 @@ class Float64Model:
         self._spec = spec
         self._tensors = {name: values.astype(np.float64) for name, values in tensors.items()}
 
-    def logprobs(self, tokens: Sequence[int]) -> np.ndarray:
-        """The log-probabilities [positions, vocabulary] of the token that follows each position."""
+    def hidden_states(self, tokens: Sequence[int]) -> np.ndarray:
+        """Each layer's input, then the last one's output after the final norm. Virtual tokens have no rows."""
         spec = self._spec
-        embedding = self._tensors["embedding.weight"]
-        x = embedding.T[list(tokens)] + self._tensors.get("embedding.bias", 0)
+        x = self._tensors["embedding.weight"].T[list(tokens)] + self._tensors.get("embedding.bias", 0)
+        if spec.virtual_tokens:
+            x = np.concatenate([self._tensors["soft_prompt.weight"].T, x])
         if spec.positions == "learned":
-            x = x + self._tensors["positions.weight"].T[: len(tokens)]
+            x = x + self._tensors["positions.weight"].T[: len(x)]
+        states = []
         for index, window in enumerate(spec.windows):
+            states.append(x)
             x = self._block(x, f"layers.{index}", window)
-        head = self._tensors.get("head.weight", embedding)
-        return _log_softmax(self._normalize(x, "final_norm") @ head + self._tensors.get("head.bias", 0))
+        states.append(self._normalize(x, "final_norm"))
+        return np.stack(states)[:, spec.virtual_tokens :]
+
+    def logprobs(self, tokens: Sequence[int]) -> np.ndarray:
+        """The log-probabilities [tokens, vocabulary] of the token that follows each one."""
+        head = self._tensors.get("head.weight", self._tensors["embedding.weight"])
+        return _log_softmax(self.hidden_states(tokens)[-1] @ head + self._tensors.get("head.bias", 0))
 
     def _block(self, x: np.ndarray, layer: str, window: int | None) -> np.ndarray:
         spec = self._spec

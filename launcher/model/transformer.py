@@ -71,13 +71,16 @@ class Transformer:
     @jax.named_scope("head")
     def logits(self, norm: LayerNorm | None, head: Embedding, hidden: Array, num_tokens: Array) -> Array:
         """Logits [rows, vocab_size and some padding], whole on every device of the model axis."""
-        x = self._normalize(hidden, norm, num_tokens)
+        x = self.normalize(hidden, norm, num_tokens)
         if head.mean is None or head.std is None:
             logits = self.kernels.linear(x, head.linear, num_tokens)
         else:
             common = self.kernels.linear(x, head.mean, num_tokens)
             logits = self.kernels.linear(x * head.std, head.linear, num_tokens, residual=common)
         return jax.lax.all_gather(logits, MODEL, axis=1, tiled=True) if _is_sharded() else logits
+
+    def normalize(self, x: Array, norm: LayerNorm | None, num_tokens: Array) -> Array:
+        return x if norm is None else self.kernels.normalize(x, norm, self.spec.norm_epsilon, num_tokens)
 
     @jax.named_scope("embed")
     def _embed(self, weights: Weights, batch: Batch) -> Array:
@@ -121,7 +124,7 @@ class Transformer:
             return _all_reduce(self._add_mlp(_on_first_shard(x), x, layer.mlp, num_kept)), cache
 
         attention, mlp = layer.attention, layer.mlp
-        normed = self._normalize(x, attention.norm, context.num_tokens)
+        normed = self.normalize(x, attention.norm, context.num_tokens)
         projected = self.kernels.linear(normed, attention.qkv_proj, context.num_tokens)
         qkv_width = 3 * shard_size(self.spec, "heads", jax.lax.axis_size(MODEL))
         attended, cache = self._attend(projected[:, :qkv_width], cache, context, window)
@@ -153,7 +156,7 @@ class Transformer:
     @jax.named_scope("mlp")
     def _add_mlp(self, residual: Array, x: Array, mlp: Mlp, num_tokens: Array) -> Array:
         assert mlp.up_proj is not None
-        x = self._normalize(x, mlp.norm, num_tokens)
+        x = self.normalize(x, mlp.norm, num_tokens)
         x = self.kernels.linear(x, mlp.up_proj, num_tokens, self.spec.activation)
         return self._add_projection(residual, x, mlp.down_proj, mlp.scale, num_tokens)
 
@@ -163,9 +166,6 @@ class Transformer:
         if scale is None:
             return self.kernels.linear(x, projection, num_tokens, residual=residual)
         return residual + scale * self.kernels.linear(x, projection, num_tokens)
-
-    def _normalize(self, x: Array, norm: LayerNorm | None, num_tokens: Array) -> Array:
-        return x if norm is None else self.kernels.normalize(x, norm, self.spec.norm_epsilon, num_tokens)
 
 
 def _is_sharded() -> bool:

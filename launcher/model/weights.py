@@ -72,3 +72,8 @@ class Weights:
     final_norm: LayerNorm | None
     head: Embedding | None  # absent when the embedding serves
     soft_prompt: Array | None = None  # [width, virtual_tokens]: the embeddings of the first positions
+
+    @property
+    def output_head(self) -> Embedding:
+        """The matrix that gives the logits: the model's own head, or its embedding where the two are tied."""
+        return self.head or self.embedding
