@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from itertools import takewhile
 from typing import Annotated, NoReturn
 
 import typer
@@ -18,13 +19,14 @@ from launcher.cli.plan import plan
 from launcher.cli.predict import predict
 from launcher.cli.serve import serve
 from launcher.devices.memory_cap import shortage_explained
-from launcher.errors import LaunchError, as_flag
+from launcher.errors import InputError, LaunchError, as_flag
 from launcher.util.interrupts import INTERRUPTED, orderly_interrupts
 
 # Each command, with the examples that end its help.
 _COMMANDS: dict[Callable[..., None], list[str]] = {
     predict: [
         'launch predict --config gpt2 "Once upon a time" --temperature 0.7',
+        "launch predict --config gpt2 --quiet < opening.txt",
         "launch predict --config gpt2 --prompts in.jsonl --output out.jsonl --resume",
     ],
     serve: ["launch serve --config gpt-neo-125m --port 8000"],
@@ -63,7 +65,18 @@ def _own_options(
 
 
 def main() -> None:
-    run_command(lambda: app(prog_name="launch"))
+    run_command(_launch)
+
+
+def _launch() -> None:
+    before_prompts = takewhile(lambda word: word != "--", sys.argv[1:])
+    flags = {word.partition("=")[0] for word in before_prompts}
+    if flags & {"--gpu_ids", "--gpu-ids"}:
+        raise InputError(
+            "--gpu_ids is gpt-neo's flag. Use --devices, as in --devices device:GPU:0 or --devices 0,1. "
+            "scripts/gpt-neo-main takes all of main.py's flags."
+        )
+    app(prog_name="launch")
 
 
 def run_command(command: Callable[[], object]) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TextIO
 
 from launcher.cli.jobs import Job
+from launcher.cli.prompt_files import STANDARD_INPUT
 from launcher.cli.resume import Written, find_written
 from launcher.errors import InputError
 from launcher.preflight.model_files import refuse_model_file
@@ -37,7 +38,7 @@ class Output:
         if self.path.is_dir() or not os.access(changed, os.W_OK):
             raise InputError(f"cannot write --output {self.path}. Name a file in a folder that exists and is yours.")
         if self.path.is_file():
-            files = ("/dev/stdin" if str(path) == "-" else path for path in inputs)
+            files = ("/dev/stdin" if path == STANDARD_INPUT else path for path in inputs)
             if any(os.path.isfile(path) and self.path.samefile(path) for path in files):
                 raise InputError(f"--output {self.path} is also an input. Name another file.")
             refuse_model_file(self.path, preflight)

@@ -3,18 +3,19 @@
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-from launcher.cli.console import log, progress, report_error, reserve_standard_output
+from launcher.cli.console import clear_of, log, progress, report_error, reserve_standard_output
 from launcher.cli.generation import generate
+from launcher.cli.history import History
 from launcher.cli.jobs import Job, JobList
 from launcher.cli.output import Output
-from launcher.cli.prompt_files import RawPrompt, read_prompts
+from launcher.cli.prompt_files import NO_PROMPT, STANDARD_INPUT, RawPrompt, read_piped_prompt, read_prompts
 from launcher.cli.results import JsonPrinter, Printer, TextPrinter, result_keys
 from launcher.cli.resume import Written, agree, can_replay
 from launcher.cli.run_record import RunRecord
@@ -61,16 +62,26 @@ class Prediction:
         if group.cluster:
             reserve_standard_output()
         inputs = [path.expanduser() for path in (text_file, lines_file) if path]
+        is_given = bool(texts or inputs)
+        is_piped = not is_given and sys.stdin is not None and not sys.stdin.isatty()
+        if is_piped:
+            inputs.append(STANDARD_INPUT)
         self.output.check([*inputs, Path(self.preflight.model.config)], self.preflight)
         check_devices(self.preflight)
-        if texts or inputs:
+        if is_given:
             self._run_given(read_prompts(texts, text_file, lines_file))
-        elif sys.stdin and sys.stdin.isatty() and not (self.output.resume or group.cluster):
+        elif group.cluster:  # mpirun gives standard input only to process 0
+            raise InputError(
+                "there is no prompt, and each process of the run needs it. Give text, --prompts FILE or --prompt FILE."
+            )
+        elif is_piped:
+            self._run_given([read_piped_prompt()])
+        elif sys.stdin and not self.output.resume:
             self._run_typed()
         else:
-            raise InputError("there is no prompt. Give text, --prompts FILE or --prompt FILE (- is standard input).")
+            raise InputError(NO_PROMPT)
 
-    def _run_given(self, prompts: Iterator[RawPrompt]) -> None:
+    def _run_given(self, prompts: Iterable[RawPrompt]) -> None:
         processor = self.preflight.input_processor(self.params)
         reserved_keys = result_keys(self.params) if self.as_json else []
         jobs = JobList(prompts, processor, reserved_keys)
@@ -98,13 +109,15 @@ class Prediction:
             if record:
                 record.write(weights, written.first or json.loads(line))
 
-        with self.output.opened(written) as file:
-            try:
+        try:
+            with self.output.opened(written) as file, clear_of(file):
                 generate(model, self.params, jobs, self._printer(file, jobs, write_record), skipped)
-            except KeyboardInterrupt:
-                again = ". Run again with --resume to go on" if self.output.path and self.as_json else ""
-                log.info("\ninterrupted%s", again)
-                raise
+        except KeyboardInterrupt:
+            if record:
+                log.warning("interrupted. Run again with --resume to go on")
+            else:
+                log.info("interrupted")
+            raise
 
     def _check_by_replaying(self, model: "Model", jobs: list[Job], work: Work, written: Written) -> None:
         """Makes the last results again, for a file that has no record of its run, such as a copy."""
@@ -123,17 +136,18 @@ class Prediction:
     def _run_typed(self) -> None:
         processor = self.preflight.input_processor(self.params)
         processor.vocabulary.require_tokenizer("typing prompts")
+        history = History()
         model = start_model(self.preflight, progress=progress, options=self.options)
-        log.info("Type a prompt. Ctrl-C stops a completion, and Ctrl-D ends.")
         with self.output.opened(Written()) as file:
-            for text in typed_prompts():
+            for text in typed_prompts(history):
                 try:
                     jobs = JobList([RawPrompt("prompt", text, {})], processor)
-                    generate(model, self.params, jobs, self._printer(file, jobs))
+                    with clear_of(file):
+                        generate(model, self.params, jobs, self._printer(file, jobs))
                 except InputError as error:
                     report_error(error.message(as_flag))
                 except KeyboardInterrupt:
-                    print(file=sys.stderr)
+                    log.info("interrupted")
 
     def _printer(self, file: TextIO, jobs: JobList, on_first: Callable[[str], None] | None = None) -> Printer:
         if self.as_json:

@@ -1,12 +1,15 @@
-"""Reads prompts from the command line and from files."""
+"""Reads prompts from the command line, from files and from a pipe."""
 
 import contextlib
 import json
+import re
+import select
 import sys
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -15,7 +18,23 @@ from launcher.cli.json_lines import MOST_LEVELS, parse_line
 from launcher.errors import InputError, brief
 from launcher.tokenizer.input_processor import MOST_PROMPT_CHARACTERS
 
+STANDARD_INPUT = Path("-")
+NO_PROMPT = "there is no prompt. Give text, --prompts FILE or --prompt FILE, or pipe text in."
+
 _MOST_LINE_CHARACTERS = 8 * MOST_PROMPT_CHARACTERS
+_SECONDS_OF_SILENCE = 2
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_TABLE_SUFFIXES = (".csv", ".tsv")
+_JSON_RULE = 'Each line must be one object, such as {"prompt": "text"} or {"prompt": [464, 3290]}.'
+# A line that is JSON or once was. Prose such as "[WP] You wake up" and "{name} said" is not.
+_LIKE_JSON = re.compile(
+    r"""
+      ^\s*\{\s* (?: ["'“”}] | \w+\s*: | $ )          # the start of an object
+    | ^\s*\[\s* (?: [{\["] | [\d,\s]*\]?,?\s*$ )     # the start of a list
+    | (?:prompt|text)"\s*:\s*["\[]                   # one of our keys, in a line that has lost its start
+    """,
+    re.VERBOSE,
+)
 
 
 @dataclass(frozen=True)
@@ -27,68 +46,123 @@ class RawPrompt:
     extras: dict[str, Any]  # its line's other keys
 
 
+@dataclass(frozen=True)
+class _Line:
+    origin: str
+    text: str  # without its newline
+
+
 def read_prompts(texts: Sequence[str], text_file: Path | None, lines_file: Path | None) -> Iterator[RawPrompt]:
     for number, text in enumerate(texts, 1):
         yield RawPrompt(f"prompt {number}", text, {})
     if text_file is not None:
-        # Editors end a file with a newline, which would have the model start a new paragraph.
-        text = read_prompt_file(text_file).removesuffix("\n")
-        unseen = _unseen_in(text)
-        if unseen:
-            log.warning("%s has %s. The model reads the text as it is", text_file, " and ".join(unseen))
-        yield RawPrompt(str(text_file), text, {})
+        yield _whole_prompt(read_prompt_file(text_file), _name_of(text_file))
     if lines_file is not None:
         yield from _read_lines(lines_file)
 
 
+def read_piped_prompt() -> RawPrompt:
+    """All of standard input as one prompt, for a run that names no other."""
+    text = _read_whole(STANDARD_INPUT)
+    if not text.strip():  # as under cron, which gives /dev/null
+        raise InputError(NO_PROMPT)
+    first_line = text.lstrip().partition("\n")[0]
+    if re.match(r'\{.*"(prompt|text)"\s*:', first_line):
+        raise InputError(
+            "standard input looks like JSON lines. Add `--prompts -` to read a prompt from each line, or "
+            "`--prompt -` to take all of it as one."
+        )
+    return _whole_prompt(text, _name_of(STANDARD_INPUT))
+
+
 def read_prompt_file(path: Path) -> str:
-    with _opened(path, "--prompt", " It names a file; text goes in as an argument.") as file:
-        text = _checked_text(file.read(MOST_PROMPT_CHARACTERS + 2), str(path))
+    text = _read_whole(path)
     if not text.strip():  # what a failed export or pipe leaves
         raise InputError(f'--prompt {path} is empty. To start from nothing, give "" as an argument.')
     return text
 
 
-def _unseen_in(text: str) -> list[str]:
-    """The features of a text that change its continuation, but do not show in an editor."""
-    found = {
+def _read_whole(path: Path) -> str:
+    with _opened(path, "--prompt", " It names a file; text goes in as an argument.") as file:
+        return _checked_text(file.read(MOST_PROMPT_CHARACTERS + 2), _name_of(path))
+
+
+def _whole_prompt(text: str, origin: str) -> RawPrompt:
+    # Editors end a file with a newline, which would have the model start a new paragraph.
+    prompt = text.removesuffix("\n")
+    _note_unseen(prompt, origin)
+    return RawPrompt(origin, prompt, {})
+
+
+def _note_unseen(text: str, origin: str) -> bool:
+    """Notes the features of a text that change its continuation, but do not show in an editor. False if none."""
+    features = {
         "blank lines or spaces at its end": text[-1].isspace(),
         "spaces at the end of a line": " \n" in text.rstrip(),
         "no-break spaces": "\xa0" in text,
         "accents apart from their letters (Unicode NFD)": not unicodedata.is_normalized("NFC", text),
     }
-    return [kind for kind, is_there in found.items() if is_there]
+    unseen = [kind for kind, is_there in features.items() if is_there]
+    if unseen:
+        log.warning("%s has %s. The model reads the text as it is", origin, " and ".join(unseen))
+    return bool(unseen)
 
 
 def _read_lines(path: Path) -> Iterator[RawPrompt]:
-    found = False
+    """A prompt from each line that is not blank. The file's name or its first line says whether they are JSON."""
+    name = _name_of(path)
+    suffix = path.suffix.lower()
     with _opened(path, "--prompts") as file:
-        lines = iter(partial(file.readline, _MOST_LINE_CHARACTERS), "")
-        for number, line in enumerate(lines, 1):
-            if len(line) == _MOST_LINE_CHARACTERS:
-                raise InputError(f"{path} line {number} is over the limit of {_MOST_LINE_CHARACTERS:,} characters.")
-            if line.strip():
-                found = True
-                yield _parse_line(line, f"{path} line {number}")
-    if not found:
-        raise InputError(f'{path} holds no prompts. Write one on each line, as {{"prompt": "text"}}.')
+        lines = _filled_lines(file, name)
+        first = next(lines, None)
+        if first is None:
+            raise InputError(f'{name} holds no prompts. Write one on each line, as text or as {{"prompt": "text"}}.')
+        if suffix in _JSON_SUFFIXES or _LIKE_JSON.search(first.text):
+            yield from map(_json_prompt, chain([first], lines))
+        elif suffix in _TABLE_SUFFIXES:  # its header, quotes and other columns would become prompts
+            raise InputError(f"{name} is a table, which --prompts does not read. Save its prompts as .txt or .jsonl.")
+        else:
+            log.info("reading %s as plain text, one prompt a line", name)
+            yield from _plain_prompts(chain([first], lines))
 
 
-def _parse_line(line: str, origin: str) -> RawPrompt:
-    rule = 'Each line must be one object, such as {"prompt": "text"} or {"prompt": [464, 3290]}.'
-    _checked_text(line, origin)
+def _filled_lines(file: TextIO, name: str) -> Iterator[_Line]:
+    lines = iter(partial(file.readline, _MOST_LINE_CHARACTERS), "")
+    for number, line in enumerate(lines, 1):
+        origin = f"{name} line {number}"
+        if len(line) == _MOST_LINE_CHARACTERS:
+            raise InputError(f"{origin} is over the limit of {_MOST_LINE_CHARACTERS:,} characters.")
+        text = line.removeprefix("\ufeff").removesuffix("\n")  # files that were joined have a mark each
+        if text.strip():
+            yield _Line(origin, _checked_text(text, origin))
+
+
+def _plain_prompts(lines: Iterable[_Line]) -> Iterator[RawPrompt]:
+    has_noted = False  # one note serves a file
+    for line in lines:
+        if _LIKE_JSON.search(line.text):
+            raise InputError(
+                f"{line.origin} looks like JSON, but the file's first line does not. If it is JSON lines, mend or "
+                'remove the lines before. If it is text, write each prompt as {"prompt": "text"}.'
+            )
+        has_noted = has_noted or _note_unseen(line.text, line.origin)
+        yield RawPrompt(line.origin, line.text, {})
+
+
+def _json_prompt(line: _Line) -> RawPrompt:
     try:
-        entry = parse_line(line)
+        entry = parse_line(line.text)
     except RecursionError:
         raise InputError(
-            f"{origin} is nested over {MOST_LEVELS} levels deep, which is the limit. Flatten it."
+            f"{line.origin} is nested over {MOST_LEVELS} levels deep, which is the limit. Flatten it."
         ) from None
     except ValueError as error:
         cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-        raise InputError(f"{origin} is not JSON ({cause}). {rule}") from None
-    if not isinstance(entry, dict) or "prompt" not in entry:
-        raise InputError(f"{origin} has no key 'prompt': {brief(line.strip())}. {rule}")
-    return RawPrompt(origin, entry.pop("prompt"), entry)
+        raise InputError(f"{line.origin} is not JSON ({cause}). {_JSON_RULE}") from None
+    for key in ("prompt", "text"):
+        if isinstance(entry, dict) and key in entry:
+            return RawPrompt(line.origin, entry.pop(key), entry)
+    raise InputError(f"{line.origin} has no key 'prompt' or 'text': {brief(line.text.strip())}. {_JSON_RULE}")
 
 
 def _checked_text(text: str, origin: str) -> str:
@@ -97,14 +171,29 @@ def _checked_text(text: str, origin: str) -> str:
     return text
 
 
+def _name_of(path: Path) -> str:
+    return "standard input" if path == STANDARD_INPUT else str(path)
+
+
 @contextlib.contextmanager
 def _opened(path: Path, option: str, hint: str = "") -> Iterator[TextIO]:
-    is_stdin = str(path) == "-"
+    is_stdin = path == STANDARD_INPUT
     try:
-        source = sys.stdin.fileno() if is_stdin else path.expanduser()
+        source = _standard_input() if is_stdin else path.expanduser()
         with open(source, encoding="utf-8-sig", closefd=not is_stdin) as file:
             yield file
     except OSError as error:
-        raise InputError(f"cannot read {option} {brief(str(path), 300)}: {error.strerror}.{hint}") from None
+        advice = "" if is_stdin else hint
+        raise InputError(f"cannot read {option} {brief(str(path), 300)}: {error.strerror}.{advice}") from None
     except UnicodeError as error:
-        raise InputError(f"{path} is not UTF-8 text ({error}). If it is text, save it as UTF-8.") from None
+        raise InputError(f"{_name_of(path)} is not UTF-8 text ({error}). If it is text, save it as UTF-8.") from None
+
+
+def _standard_input() -> int:
+    """Its descriptor. ssh, srun and some editors give a pipe that stays open and silent, which looks like a hang."""
+    if sys.stdin is None:
+        raise InputError("standard input is closed. Give text, --prompts FILE or --prompt FILE.")
+    readable, _, _ = select.select([sys.stdin], [], [], _SECONDS_OF_SILENCE)
+    if not readable:
+        log.info("waiting for standard input, up to its end (Ctrl-D)")
+    return sys.stdin.fileno()
