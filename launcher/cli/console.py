@@ -94,10 +94,14 @@ def report_error(message: str) -> None:
 def clear_of(results: TextIO) -> Iterator[None]:
     """Keeps messages and progress out of the results that are written meanwhile, if both end up in one place."""
     _handler.meets_results = _meets_messages(results)
+    has_echo = False
     try:
         yield
+    except KeyboardInterrupt:
+        has_echo = sys.stderr.isatty()  # which shows ^C
+        raise
     finally:
-        if _handler.is_inside_text:  # it was cut short
+        if _handler.is_inside_text or has_echo:
             print(file=sys.stderr)
         mark_text(is_finished=True)
         _handler.meets_results = False

@@ -79,5 +79,6 @@ def _parsed(line: str) -> str | None:
     with contextlib.suppress(ValueError, RecursionError):
         prompt = json.loads(line)
         if isinstance(prompt, str) and "\0" not in prompt:
+            prompt.encode()  # the editor cannot take half a surrogate pair
             return prompt
     return None

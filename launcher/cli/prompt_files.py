@@ -31,7 +31,7 @@ _LIKE_JSON = re.compile(
     r"""
       ^\s*\{\s* (?: ["'“”}] | \w+\s*: | $ )          # the start of an object
     | ^\s*\[\s* (?: [{\["] | [\d,\s]*\]?,?\s*$ )     # the start of a list
-    | (?:prompt|text)"\s*:\s*["\[]                   # one of our keys, in a line that has lost its start
+    | (?:pt|xt)"\s*:\s*["\[]                         # the end of one of our keys, where a line has lost its start
     """,
     re.VERBOSE,
 )

@@ -3,20 +3,15 @@
 import pickle
 import resource
 import struct
-import subprocess
 import sys
 import zipfile
 
 import pytest
 
-from tests.command import LAUNCH, environment
+from tests.command import launch
 
 LARGE = 8 << 30  # as a hole, it takes no disk
-
-
-def capped():
-    resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
-    resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))
+CAPS = [(resource.RLIMIT_CPU, 20), (resource.RLIMIT_DATA, 1 << 30)]
 
 
 def sparse(start, end=b""):
@@ -94,8 +89,6 @@ PAST_A_LIMIT = {
 def test_input_past_a_limit_is_refused_in_little_time_and_memory(tiny, tmp_path, option, name, write, words):
     write(tmp_path / name)
     options = {"--config": tiny.folder, option: tmp_path / name}
-    command = [*LAUNCH, "predict", "text", *(word for pair in options.items() for word in pair)]
-    settings = environment()
-    result = subprocess.run(command, env=settings, preexec_fn=capped, capture_output=True, text=True, check=False)
+    result = launch("predict", "text", *(word for pair in options.items() for word in pair), limits=CAPS, status=None)
     (tmp_path / name).unlink()
     assert (result.returncode, words in result.stderr) == (2, True), result.stderr

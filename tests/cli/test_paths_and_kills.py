@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.command import launch
+from tests.command import launch, launch_here
 from tests.originals import save_as_gpt_neo
 from tests.tiny import make_tiny
 
@@ -33,4 +33,4 @@ def test_paths_as_people_have_them(tmp_path):
     (home / "a prompt").write_text("in the\n")
     options = ("--temperature", 0, "--max-new-tokens", 1)
     typed = launch("predict", "--config", "~/a model.yaml", "--prompt", "~/a prompt", *options, HOME=home, cwd="/")
-    assert typed.stdout == launch("predict", "--config", tiny, "in the", *options).stdout
+    assert typed.stdout == launch_here("predict", "--config", tiny, "in the", *options).stdout

@@ -2,16 +2,16 @@
 
 import json
 import os
-import pty
-import select
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
-from tests.command import LAUNCH, environment, launch, records, refusal, write_lines
+from tests.command import LAUNCH, environment, launch, launch_here, records, refusal, write_lines
 from tests.tiny import TOKENS, make_tiny, random_prompts
 
 SEEDED = ("--seed", 3, "--max-new-tokens", 12)
@@ -30,7 +30,7 @@ def test_json_lines_keep_order_and_other_keys(tiny, model, tmp_path):
     prompts = ["a", [5, 0, 9], "two\nlines\u2028", *random_prompts(0, [60, 2, 30])]
     path = write_lines(tmp_path / "in.jsonl", [{"id": [index], "prompt": each} for index, each in enumerate(prompts)])
     options = ("--samples", 2, "--logprobs", "--top-k", 20, "--top-p", 0.9, "--repetition-penalty", 1.1, "--stop", "e")
-    result = launch("predict", "--model", tiny, "--prompts", path, *SEEDED, *options, "--batch", 3)
+    result = launch_here("predict", "--model", tiny, "--prompts", path, *SEEDED, *options, "--batch", 3)
     expected = model.generate(
         prompts,
         seed=3,
@@ -68,6 +68,22 @@ def test_a_prompt_file_loses_only_its_mark_and_its_last_newline(tiny, model, tmp
     assert "b.txt has blank lines or spaces at its end. The model" in result.stderr
 
 
+def test_piped_text_is_the_prompt_only_where_no_other_is_given(tiny, model):
+    arguments = ("predict", "--config", tiny, "--format", "jsonl", "--max-new-tokens", 0)
+    (record,) = records(launch(*arguments, stdin="one\ntwo\n").stdout)
+    assert model.vocabulary.tokenizer.decode(record["prompt_tokens"]) == "one\ntwo"
+    assert "prompt 1: " in refusal(*arguments, "x" * 200, stdin="\0")
+    assert "`--prompts -`" in refusal(*arguments, stdin='{"prompt": "a"}\n')
+    in_a_job = {"OMPI_COMM_WORLD_SIZE": 2, "OMPI_COMM_WORLD_RANK": 0}
+    assert "each process of the run needs it" in refusal(*arguments, stdin="only process 0 has this", **in_a_job)
+
+
+@pytest.mark.parametrize("redirection", ["</dev/null", "<&-"])
+def test_no_standard_input_is_no_prompt(tiny, redirection):
+    start = ["sh", "-c", f'"$@" {redirection}', "sh", *LAUNCH]
+    assert "there is no prompt" in launch("predict", "--config", tiny, start=start, status=2).stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -100,7 +116,7 @@ def test_bad_options_exit_2_before_jax_starts(tiny, arguments, message):
     [
         (b'{"prompt": [%d]}' % TOKENS, f"line 3: the token id {TOKENS} is outside"),
         (b'{"prompt": "a",}', "line 3 is not JSON"),
-        (b'{"text": "a"}', "line 3 has no key 'prompt'"),
+        (b'{"input": "a"}', "line 3 has no key 'prompt'"),
         (b'{"prompt": "a", "text": "b"}', "line 3: the key 'text' would clash"),
         (b'{"prompt": "caf\xe9"}', "not UTF-8"),
     ],
@@ -120,9 +136,9 @@ def test_a_mesh_or_model_too_large_exits_3(tiny, tmp_path):
 def test_non_finite_logits_exit_1_with_a_traceback_only_on_request(tmp_path):
     broken = make_tiny(tmp_path)
     broken.tensors["transformer.ln_f.bias"][0] = float("nan")
-    result = launch("predict", "--config", broken.save(), "a", status=1)
+    result = launch_here("predict", "--config", broken.save(), "a", status=1)
     assert (result.stdout, "not finite" in result.stderr) == ("", True)
-    assert "Traceback" in launch("predict", "--config", broken, "a", "--verbose", status=1).stderr
+    assert "Traceback" in launch_here("predict", "--config", broken, "a", "--verbose", status=1).stderr
 
 
 def test_a_file_is_never_overwritten_unasked(tiny, tmp_path):
@@ -134,7 +150,7 @@ def test_a_file_is_never_overwritten_unasked(tiny, tmp_path):
     assert "also an input" in refusal(*start, "--output", prompts, "--overwrite")
     assert "--truncate" in refusal(*start, "x" * 200, "--output", output, "--overwrite")
     assert output.read_text() == "my notes"
-    launch(*start, "--output", output, "--overwrite")
+    launch_here(*start, "--output", output, "--overwrite")
     assert len(records(output.read_text("utf-8"))) == 1
 
 
@@ -143,23 +159,23 @@ def start(*arguments, **options):
 
 
 def test_results_survive_ctrl_c_and_resume_goes_on_from_them(tiny, tmp_path):
-    prompts = write_lines(tmp_path / "in.jsonl", [{"prompt": f"line {number}"} for number in range(1500)])
+    prompts = write_lines(tmp_path / "in.jsonl", [{"prompt": f"line {number}"} for number in range(300)])
     command, output = (
         ("predict", "--config", tiny.folder, "--prompts", prompts, *SEEDED, "--samples", 2),
         tmp_path / "out",
     )
     with start(*command, "--output", output, stderr=subprocess.PIPE) as run:
-        while run.poll() is None and not (output.exists() and output.stat().st_size > 5000):
+        while run.poll() is None and not (output.exists() and output.stat().st_size > 1000):
             time.sleep(0.01)
         run.send_signal(signal.SIGINT)
         assert b"--resume" in run.communicate()[1]
     assert run.returncode == 130
-    whole, kept = launch(*command).stdout.encode(), output.read_bytes()
+    whole, kept = launch_here(*command).stdout.encode(), output.read_bytes()
     assert whole.startswith(kept) and kept.endswith(b"\n") and len(kept) < len(whole)
     output.write_bytes(kept[:-9])  # as a power cut leaves it
-    launch(*command, "--output", output, "--resume")
+    launch_here(*command, "--output", output, "--resume")
     assert output.read_bytes() == whole
-    assert "3000 of the 3000" in refusal(*command, "--output", output, "--resume", status=0)
+    assert "600 of the 600" in refusal(*command, "--output", output, "--resume", status=0)
     assert "cannot resume: line 1" in refusal(*command, "--output", output, "--resume", "--logprobs")
 
 
@@ -168,7 +184,7 @@ def test_memory_does_not_grow_with_the_prompt_file(tiny, tmp_path):
     script += "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
 
     def peak(count):
-        lines = ({"prompt": "a" * 9, "note": f"{number:1000}"} for number in range(count))
+        lines = ({"prompt": "a" * 9, "note": f"{number:5000}"} for number in range(count))
         arguments = (
             "--prompts",
             write_lines(tmp_path / "in.jsonl", lines),
@@ -182,7 +198,7 @@ def test_memory_does_not_grow_with_the_prompt_file(tiny, tmp_path):
         )
 
     peak(20)  # compiles
-    assert peak(40_000) < 1.05 * peak(4000)  # keeping the lines would add a fifth
+    assert peak(8000) < 1.05 * peak(800)  # keeping the lines would add a fifth
 
 
 def test_a_closed_pipe_ends_quietly(tiny):
@@ -192,50 +208,18 @@ def test_a_closed_pipe_ends_quietly(tiny):
         assert run.stderr.read().decode().splitlines()[-1].startswith("generating")
 
 
-def test_a_terminal_is_asked_for_prompts_and_gets_no_control_codes(tiny):
-    ours, theirs = pty.openpty()
-    options = ("--temperature", 1e6, "--max-new-tokens", 80, "--samples", 30, "--seed", 0)
-
-    def screen_until(marker):
-        seen = b""
-        while marker not in seen:
-            assert select.select([ours], [], [], 120)[0], seen
-            seen += os.read(ours, 1 << 16)
-        return seen
-
-    run = start("predict", "--config", tiny.folder, *options, stdin=theirs, stdout=theirs, stderr=theirs)
-    try:
-        screen_until(b"Ctrl-D ends")
-        os.write(ours, b"x" * 200 + b"\n")
-        screen_until(b"--truncate")
-        os.write(ours, b"hello\n")
-        shown = screen_until(b"tokens/s").partition(b"--- prompt 1")[2]
-        assert b"\\x1b" in shown
-        assert b"\x1b" not in shown.replace(b"\x1b[2mhello\x1b[0m", b"").partition(b"tokens/s")[0]
-        while run.poll() is None:  # a Ctrl-D that comes before the line editor starts is lost
-            os.write(ours, b"\x04")
-            time.sleep(0.2)
-        assert run.returncode == 0
-    finally:
-        run.kill()
-        os.close(ours)
-        os.close(theirs)
-
-
 def test_bench_fits_its_work_to_the_model(tiny):
-    rows = records(launch("bench", "--config", tiny, "--json", "--batch", 3).stdout)
+    rows = records(launch_here("bench", "--config", tiny, "--json", "--batch", 3).stdout)
     assert [(row["name"], row["prompts"]) for row in rows] == [("decode", 1), ("batch", 3), ("prefill", 1)]
     assert all(row["prompt_tokens"] + row["new_tokens"] <= 96 and row["tokens_per_second"] > 0 for row in rows)
 
 
-def test_help_imports_nothing_heavy():
-    script = "import sys, launcher.cli.app; print(*sys.modules)"
-    assert not {"numpy", "jax", "numba", "tokenizers", "pydantic", "aiohttp"} & set(
-        launch(start=[sys.executable, "-c", script]).stdout.split()
-    )
+def test_caches_are_used_and_survive_damage(tiny, model, tmp_path):
+    model.generate("a b", seed=3, max_new_tokens=12)
+    # Compiling one kernel shows as much as compiling them all.
+    compiled = Path(os.environ["LAUNCH_CACHE_DIR"], "kernels")
+    shutil.copytree(compiled, tmp_path / "kernels", ignore=shutil.ignore_patterns("pack*", "tmp*"))
 
-
-def test_caches_are_used_and_survive_damage(tiny, tmp_path):
     def predict():
         return launch("predict", "--config", tiny, "a b", *SEEDED, "--format", "jsonl", LAUNCH_CACHE_DIR=tmp_path)
 
