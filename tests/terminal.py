@@ -1,15 +1,22 @@
 """A program on a real pseudo-terminal, typed at as a user does."""
 
 import contextlib
-import fcntl
 import os
 import pty
 import select
-import signal
 import subprocess
+import sys
 import termios
 
 from tests.command import environment
+
+# Makes the terminal the program's own, so that Ctrl-C reaches it. A shell's background jobs would ignore that.
+_TAKE_TERMINAL = """
+import fcntl, os, signal, sys, termios
+signal.signal(signal.SIGINT, signal.SIG_DFL)
+fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+os.execvp(sys.argv[1], sys.argv[1:])
+"""
 
 
 class Terminal:
@@ -33,23 +40,17 @@ class Terminal:
         return shown.decode().replace("\r\n", "\n")
 
 
-def _take_terminal():
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
-    fcntl.ioctl(0, termios.TIOCSCTTY, 0)
-
-
 @contextlib.contextmanager
 def on_terminal(*command, columns=80, stdout=None, **settings):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, columns))
     process = subprocess.Popen(
-        list(map(str, command)),
+        [sys.executable, "-S", "-c", _TAKE_TERMINAL, *map(str, command)],
         stdin=theirs,
         stdout=stdout or theirs,
         stderr=theirs,
         env=environment(TERM="xterm", INPUTRC=os.devnull, **settings),
         start_new_session=True,
-        preexec_fn=_take_terminal,  # noqa: PLW1509 - it takes no lock
     )
     os.close(theirs)
     with process:

@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable
 from itertools import takewhile
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -21,6 +21,8 @@ from launcher.cli.serve import serve
 from launcher.devices.memory_cap import shortage_explained
 from launcher.errors import InputError, LaunchError, as_flag
 from launcher.util.interrupts import INTERRUPTED, orderly_interrupts
+
+_UsageError: Any = typer.BadParameter.__base__  # typer does not export it, and has moved it between versions
 
 # Each command, with the examples that end its help.
 _COMMANDS: dict[Callable[..., None], list[str]] = {
@@ -42,7 +44,7 @@ app = typer.Typer(
     epilog='launch predict --config gpt2 "Once upon a time"\nlaunch predict --help',
     no_args_is_help=True,
     pretty_exceptions_enable=False,
-    rich_markup_mode=None,  # its boxes break an error's paths across lines
+    rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command, examples in _COMMANDS.items():
@@ -76,7 +78,15 @@ def _launch() -> None:
             "--gpu_ids is gpt-neo's flag. Use --devices, as in --devices device:GPU:0 or --devices 0,1. "
             "scripts/gpt-neo-main takes all of main.py's flags."
         )
-    app(prog_name="launch")
+    try:
+        status = app(prog_name="launch", standalone_mode=False)
+    except _UsageError as error:
+        if not sys.argv[1:]:  # the message is the help
+            error.show()
+            raise SystemExit(InputError.exit_status) from None
+        command = error.ctx.command_path if error.ctx else "launch"
+        raise InputError(f"{error.format_message()}\nSee `{command} --help`.") from None
+    raise SystemExit(status or 0)
 
 
 def run_command(command: Callable[[], object]) -> None:

@@ -15,7 +15,7 @@ from launcher.cli.wrapping import wrap
 
 _WIDEST = 100
 _NARROWEST_TABLE = 70  # below this, each description goes under its name
-_LONGEST_NAME = 26  # that has its description beside it
+_LONGEST_NAME = 27  # that has its description beside it
 _INDENT = "  "
 
 Row = tuple[str, str]  # a name and its description
@@ -23,6 +23,10 @@ Row = tuple[str, str]  # a name and its description
 
 class Command(TyperCommand):
     """A command whose epilog is its examples, one on each line."""
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        arguments = [each for each in self.params if each.param_type_name == "argument"]
+        return ["[OPTIONS]", *map(_argument_name, arguments)]
 
     def format_help(self, ctx: Any, formatter: Any) -> None:
         formatter.write(_help_text(self, ctx, {}))
@@ -64,7 +68,7 @@ def _parameter_groups(command: Command | Group, context: Any) -> dict[str, list[
         name, description = record
         title = getattr(parameter, "rich_help_panel", None)
         if parameter.param_type_name == "argument":
-            groups["Arguments"].append((name.split()[0], description))
+            groups["Arguments"].append((_argument_name(parameter), description))
             continue
         row = (re.sub("[<>]", "", name), description)  # choices read as text|jsonl
         if title:
@@ -73,6 +77,14 @@ def _parameter_groups(command: Command | Group, context: Any) -> dict[str, list[
             others.append(row)
     groups["Options"] = others
     return {title: rows for title, rows in groups.items() if rows}
+
+
+def _argument_name(argument: Any) -> str:
+    """An argument as in [TEXT]..., which typer's versions each spell in their own way."""
+    name = str(argument.metavar or argument.name).strip("[].").upper()
+    if not argument.required:
+        name = f"[{name}]"
+    return name if argument.nargs == 1 else f"{name}..."
 
 
 def _row_lines(row: Row, name_width: int, width: int) -> Iterator[str]:

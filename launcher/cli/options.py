@@ -47,7 +47,10 @@ Precision = Annotated[
     device_option(metavar="TYPE", help="auto changes no weight; bfloat16, float16, int8 and int4 round them."),
 ]
 Devices = Annotated[
-    str, device_option(metavar="WHICH", help="auto, cpu, cpu:8 (virtual devices), gpu, gpu:0,1 (or 0,1 or device:GPU:0) or tpu.")
+    str,
+    device_option(
+        metavar="WHICH", help="auto, cpu, cpu:8 (virtual devices), gpu, gpu:0,1 (or 0,1 or device:GPU:0) or tpu."
+    ),
 ]
 Mesh = Annotated[str | None, device_option(metavar="SHAPE", help="Overrides the planner, as in data:2,model:4.")]
 Batch = Annotated[
@@ -56,7 +59,13 @@ Batch = Annotated[
 ]
 Context = Annotated[int | None, device_option(metavar="N", help="A context shorter than the model's own.")]
 Wait = Annotated[float, device_option(metavar="SECONDS", help="Wait this long for a busy accelerator.")]
-Coordinator = Annotated[str | None, _host_option(metavar="HOST:PORT", help="Process 0's address, the same for all. Enough by itself under Slurm, Open MPI or a TPU slice.")]
+Coordinator = Annotated[
+    str | None,
+    _host_option(
+        metavar="HOST:PORT",
+        help="Process 0's address, the same for all. Enough by itself under Slurm, Open MPI or a TPU slice.",
+    ),
+]
 Processes = Annotated[
     int | None,
     _host_option(metavar="N", help="Default: as Slurm, Open MPI or the TPU slice says. 1 runs alone."),

@@ -56,7 +56,7 @@ def read_prompts(texts: Sequence[str], text_file: Path | None, lines_file: Path 
     for number, text in enumerate(texts, 1):
         yield RawPrompt(f"prompt {number}", text, {})
     if text_file is not None:
-        yield _whole_prompt(read_prompt_file(text_file), _name_of(text_file))
+        yield _whole_prompt(read_prompt_file(text_file), name_of(text_file))
     if lines_file is not None:
         yield from _read_lines(lines_file)
 
@@ -72,7 +72,7 @@ def read_piped_prompt() -> RawPrompt:
             "standard input looks like JSON lines. Add `--prompts -` to read a prompt from each line, or "
             "`--prompt -` to take all of it as one."
         )
-    return _whole_prompt(text, _name_of(STANDARD_INPUT))
+    return _whole_prompt(text, name_of(STANDARD_INPUT))
 
 
 def read_prompt_file(path: Path) -> str:
@@ -82,9 +82,16 @@ def read_prompt_file(path: Path) -> str:
     return text
 
 
+def read_in_pieces(path: Path, label: str) -> Iterator[str]:
+    """A text file of any length, a piece at a time. `label` is what a message calls it."""
+    with _opened(path, label) as file:
+        while piece := file.read(1 << 16):
+            yield _checked_text(piece, name_of(path))
+
+
 def _read_whole(path: Path) -> str:
     with _opened(path, "--prompt", " It names a file; text goes in as an argument.") as file:
-        return _checked_text(file.read(MOST_PROMPT_CHARACTERS + 2), _name_of(path))
+        return _checked_text(file.read(MOST_PROMPT_CHARACTERS + 2), name_of(path))
 
 
 def _whole_prompt(text: str, origin: str) -> RawPrompt:
@@ -110,7 +117,7 @@ def _note_unseen(text: str, origin: str) -> bool:
 
 def _read_lines(path: Path) -> Iterator[RawPrompt]:
     """A prompt from each line that is not blank. The file's name or its first line says whether they are JSON."""
-    name = _name_of(path)
+    name = name_of(path)
     suffix = path.suffix.lower()
     with _opened(path, "--prompts") as file:
         lines = _filled_lines(file, name)
@@ -171,7 +178,7 @@ def _checked_text(text: str, origin: str) -> str:
     return text
 
 
-def _name_of(path: Path) -> str:
+def name_of(path: Path) -> str:
     return "standard input" if path == STANDARD_INPUT else str(path)
 
 
@@ -186,7 +193,7 @@ def _opened(path: Path, option: str, hint: str = "") -> Iterator[TextIO]:
         advice = "" if is_stdin else hint
         raise InputError(f"cannot read {option} {brief(str(path), 300)}: {error.strerror}.{advice}") from None
     except UnicodeError as error:
-        raise InputError(f"{_name_of(path)} is not UTF-8 text ({error}). If it is text, save it as UTF-8.") from None
+        raise InputError(f"{name_of(path)} is not UTF-8 text ({error}). If it is text, save it as UTF-8.") from None
 
 
 def _standard_input() -> int:

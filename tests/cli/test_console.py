@@ -63,7 +63,11 @@ def test_what_a_user_would_copy_stays_on_one_line(piece):
 def test_a_usage_error_keeps_its_value_whole(monkeypatch):
     monkeypatch.setenv("COLUMNS", "40")
     value = "/a/long-path" * 9
-    assert value in launch_here("predict", "--config", "gpt2", "--batch", value, status=2).stderr
+    message = launch_here("bench", "--config", "gpt2", value, status=2).stderr
+    assert message.startswith("error: ")
+    assert value in message
+    assert message.endswith("See `launch bench --help`.\n")
+    assert launch_here(status=2).stderr.startswith("Usage: launch")
 
 
 def test_gpt_neos_flag_for_cards_gets_a_hint():

@@ -42,8 +42,9 @@ def test_json_lines_keep_order_and_other_keys(tiny, model, tmp_path):
         repetition_penalty=1.1,
         stop="e",
     )
+    filled = [{key: value for key, value in vars(each).items() if value is not None} for each in expected]
     assert records(result.stdout) == [
-        {"id": [index // 2], "sample": index % 2, **vars(completion)} for index, completion in enumerate(expected)
+        {"id": [index // 2], "sample": index % 2, **completion} for index, completion in enumerate(filled)
     ]
 
 
@@ -216,9 +217,9 @@ def test_bench_fits_its_work_to_the_model(tiny):
 
 def test_caches_are_used_and_survive_damage(tiny, model, tmp_path):
     model.generate("a b", seed=3, max_new_tokens=12)
-    # Compiling one kernel shows as much as compiling them all.
+    # Compiling two kernels shows as much as compiling them all.
     compiled = Path(os.environ["LAUNCH_CACHE_DIR"], "kernels")
-    shutil.copytree(compiled, tmp_path / "kernels", ignore=shutil.ignore_patterns("pack*", "tmp*"))
+    shutil.copytree(compiled, tmp_path / "kernels", ignore=shutil.ignore_patterns("dispatch*", "pack*", "tmp*"))
 
     def predict():
         return launch("predict", "--config", tiny, "a b", *SEEDED, "--format", "jsonl", LAUNCH_CACHE_DIR=tmp_path)
