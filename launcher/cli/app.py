@@ -17,6 +17,7 @@ from launcher.cli.doctor import doctor
 from launcher.cli.help_text import Command, Group
 from launcher.cli.plan import plan
 from launcher.cli.predict import predict
+from launcher.cli.score import score
 from launcher.cli.serve import serve
 from launcher.devices.memory_cap import shortage_explained
 from launcher.errors import InputError, LaunchError, as_flag
@@ -31,6 +32,7 @@ _COMMANDS: dict[Callable[..., None], list[str]] = {
         "launch predict --config gpt2 --quiet < opening.txt",
         "launch predict --config gpt2 --prompts in.jsonl --output out.jsonl --resume",
     ],
+    score: ["launch score --config gpt2 book.txt", "launch score --config gpt2 book.txt --against int8"],
     serve: ["launch serve --config gpt-neo-125m --port 8000"],
     doctor: ["launch doctor", "launch doctor --config ./my-fine-tune"],
     plan: ["launch plan --config gpt-j-6b --devices t4:2"],

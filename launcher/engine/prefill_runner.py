@@ -39,12 +39,16 @@ class PrefillStep:
     batch: Batch
 
     @property
+    def replicas(self) -> int:
+        return len(self.batch.num_logits)
+
+    @property
     def rows(self) -> int:
-        return len(self.batch.tokens) // len(self.batch.num_logits)
+        return len(self.batch.tokens) // self.replicas
 
     def places(self) -> Iterator[tuple[InputChunk, int, slice]]:
         """Each chunk, with its replica and its rows among the step's outputs."""
-        next_rows = [0] * len(self.batch.num_logits)
+        next_rows = [0] * self.replicas
         for chunk in self.chunks:
             first = next_rows[chunk.replica]
             next_rows[chunk.replica] += chunk.num_outputs

@@ -53,6 +53,33 @@ def start_model(
 
     `options` are the user's for generating, so that the run can say which of the model's own it takes.
     """
+    plan, devices, group = start_run(preflight, work, identity, options)
+    vocabulary, defaults = preflight.vocabulary, preflight.sampling_defaults
+    return load_model(plan, devices, preflight.tensors, vocabulary, defaults, group, progress)
+
+
+def start_models(
+    preflight: Preflight, precisions: list[str], work: Work, identity: object, progress: Progress
+) -> list["Model"]:
+    """The model at each precision, on one mesh. The preflight's footprint must count them all."""
+    plan, devices, group = start_run(preflight, work, identity)
+    vocabulary, defaults = preflight.vocabulary, preflight.sampling_defaults
+    models = []
+    for precision in precisions:
+        footprint = plan.demand.footprint.at_precision(precision)
+        own = replace(plan, demand=replace(plan.demand, footprint=footprint))
+        if precision != preflight.run.precision:
+            _check_numbers(own, devices, group)
+        model = load_model(own, devices, preflight.tensors, vocabulary, defaults, group, progress)
+        model.plan = plan  # the one that has room for all
+        models.append(model)
+    return models
+
+
+def start_run(
+    preflight: Preflight, work: Work | None = None, identity: object = None, options: Mapping[str, Any] | None = None
+) -> tuple[Plan, list[Any], ProcessGroup]:
+    """Plans a run and starts JAX. It gives the plan, JAX's own objects for its devices, and the run's processes."""
     group = ProcessGroup.of(preflight.run)
     if group.cluster:
         plan, devices = _plan_together(preflight, group, work, identity)
@@ -61,12 +88,15 @@ def start_model(
         plan = plan_run(preflight, work)
         _announce(preflight, plan, options or {})
         devices = start_devices(plan.devices, plan.largest_need(work or Work(10**6, preflight.context, True)), group)
+    _check_numbers(plan, devices, group)
+    return plan, devices, group
+
+
+def _check_numbers(plan: Plan, devices: list[Any], group: ProcessGroup) -> None:
     if plan.platform != "cpu":
         from launcher.engine.numerics.first_use import require_right_numbers
 
         require_right_numbers(plan, devices, group)
-    vocabulary, defaults = preflight.vocabulary, preflight.sampling_defaults
-    return load_model(plan, devices, preflight.tensors, vocabulary, defaults, group, progress)
 
 
 def load_model(

@@ -2,6 +2,7 @@
 
 from launcher.checkpoints.layouts import (
     codegen,
+    flax_module,
     gguf,
     gpt2,
     gpt_j,
@@ -18,6 +19,7 @@ from launcher.errors import InputError, brief
 from launcher.spec import ModelSpec
 
 LAYOUTS = (
+    flax_module.LAYOUT,
     mesh_transformer_jax.LAYOUT,
     mesh_tensorflow.LAYOUT,
     gpt_neox_ranks.LAYOUT,

@@ -68,12 +68,15 @@ def prefill_attention(queries: Array, cache: LayerCache, metadata: PrefillMetada
         return jnp.where(is_written[:, :, None, None], copied, 0)
 
     keys, values = in_view(cache.keys), in_view(cache.values)
-    tiled = gather(queries, metadata.rows)
-    if arithmetic.has_fused_attention(queries.shape[-1]):
-        tiled = tiled.astype(keys.dtype)
-        attended = jax.nn.dot_product_attention(tiled, keys, values, mask=is_visible, scale=1.0, implementation="cudnn")
-    else:
-        scores = arithmetic.contract("tqhd,tkhd->thqk", tiled, keys)
-        weights = jax.nn.softmax(jnp.where(is_visible, scores, -jnp.inf))
-        attended = arithmetic.contract("thqk,tkhd->tqhd", weights, values)
+    attended = masked_attention(gather(queries, metadata.rows), keys, values, is_visible, arithmetic)
     return gather(attended.reshape(-1, *queries.shape[1:]), metadata.places).astype(jnp.float32)
+
+
+def masked_attention(queries: Array, keys: Array, values: Array, is_visible: Array, arithmetic: Arithmetic) -> Array:
+    """Attention in each tile. Arrays are [tiles, positions, heads, head_dim]; the mask [tiles, 1, queries, keys]."""
+    if arithmetic.has_fused_attention(queries.shape[-1]):
+        queries = queries.astype(keys.dtype)
+        return jax.nn.dot_product_attention(queries, keys, values, mask=is_visible, scale=1.0, implementation="cudnn")
+    scores = arithmetic.contract("tqhd,tkhd->thqk", queries, keys)
+    weights = jax.nn.softmax(jnp.where(is_visible, scores, -jnp.inf))
+    return arithmetic.contract("thqk,tkhd->tqhd", weights, values)

@@ -1,0 +1,65 @@
+"""From checked options to the Flax module and its parameters."""
+
+import logging
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+from launcher.checkpoints.tensor import Tensor
+from launcher.engine.startup import start_run
+from launcher.errors import Given, InputError
+from launcher.mesh.axes import MODEL
+from launcher.model.flax.module import CausalLM
+from launcher.model.flax.parameters import as_tree, parameter_sharding, parameter_specs
+from launcher.model.kernels.xla.products import Arithmetic
+from launcher.preflight.purposes import FlaxPreflight, with_head_tied
+from launcher.runtime.device_mesh import device_mesh
+from launcher.runtime.kernels import native_types
+from launcher.runtime.lifetime import RUNTIME
+from launcher.storage import HALF_TYPES
+from launcher.util.copying import copy_values
+from launcher.util.parameter_names import is_table
+
+log = logging.getLogger(__name__)
+
+
+def start_flax(preflight: FlaxPreflight) -> tuple[CausalLM, dict[str, Any]]:
+    precision = preflight.run.precision
+    if precision not in ("auto", *HALF_TYPES):
+        raise InputError(
+            Given("precision", precision), ", but integers have no gradient. Use auto, bfloat16 or float16."
+        )
+    plan, devices, _ = start_run(preflight)
+    mesh = device_mesh(devices, plan.mesh)
+    spec, tensors = with_head_tied(preflight)
+    if spec.width % mesh.shape[MODEL]:
+        log.warning(
+            "a width of %d does not divide among %d devices, so each holds some parameters whole",
+            spec.width,
+            mesh.shape[MODEL],
+        )
+    parameters = {}
+    with RUNTIME.in_use():
+        for name, parameter in parameter_specs(spec).items():
+            tensor = tensors[name].transposed() if is_table(name) else tensors[name]
+            parameters[name] = _on_mesh(tensor, parameter_sharding(parameter, mesh))
+    arithmetic = Arithmetic(native_types(mesh.local_devices[0]), precision)
+    return CausalLM(spec, mesh, arithmetic, plan.demand.context), {"params": as_tree(parameters)}
+
+
+def _on_mesh(tensor: Tensor, sharding: NamedSharding) -> jax.Array:
+    """A tensor as float32. A process reads only its own devices' shards, and each of them once."""
+    stored: dict[str, np.ndarray] = {}  # kept to the end, so that a tensor that must be read whole is read once
+
+    def shard(box: Any) -> np.ndarray:
+        key = str(box)  # Python 3.11 cannot hash a slice
+        if key not in stored:
+            stored[key] = tensor[box].read()
+        values = np.empty(stored[key].shape, np.float32)
+        copy_values(stored[key].astype(np.float32, copy=False), values)
+        return values
+
+    placed: jax.Array = jax.make_array_from_callback(tensor.shape, sharding, shard).block_until_ready()
+    return placed
