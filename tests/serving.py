@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import subprocess
+import sys
 import time
 from dataclasses import dataclass
 from http.client import HTTPConnection
@@ -47,15 +48,26 @@ class Server:
             time.sleep(0.005)
 
 
+def patched(code):
+    """The command that starts `launch` after running this code."""
+    return [sys.executable, "-c", f"{code}\nfrom launcher.cli.app import main; main()"]
+
+
 @contextlib.contextmanager
-def serving(config, *options, start=LAUNCH):
+def serving(config, *options, start=LAUNCH, ready=r"listening on http://.*:(\d+)"):
+    """A server whose log has come to `ready`, a pattern with the port."""
     command = [*start, "serve", "--config", config, "--port", "0", *map(str, options)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment()) as process:
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, **pipes, text=True, env=environment()) as process:
         try:
-            log = ""
-            while not (ready := re.search(r"listening on http://.*:(\d+)", log)):
-                log += (line := process.stderr.readline())
-                assert line, log
-            yield Server(process, int(ready[1]))
+            yield Server(process, int(read_until(process, ready)[1]))
         finally:
             process.kill()
+
+
+def read_until(process, pattern):
+    log = ""
+    while not (found := re.search(pattern, log)):
+        log += (line := process.stderr.readline())
+        assert line, log
+    return found

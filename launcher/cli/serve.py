@@ -1,10 +1,7 @@
 """`launch serve`."""
 
 import os
-from functools import partial
 from typing import TYPE_CHECKING, Annotated
-
-from typer import Option
 
 from launcher.cli import options as shared
 from launcher.cli.console import log, progress
@@ -17,7 +14,7 @@ if TYPE_CHECKING:
     from launcher.mesh.shapes import Work
     from launcher.preflight.stages import Preflight
 
-_server = partial(Option, rich_help_panel="Server")
+_server = shared.group("Server")
 _PLANNED_SEQUENCES = 64
 
 
@@ -35,6 +32,12 @@ def serve(
         str | None, _server(metavar="KEY", envvar="LAUNCH_API_KEY", help="Clients must send it as a bearer token.")
     ] = None,
     allow_anyone: Annotated[bool, _server("--allow-anyone", help="Serve other machines with no key.")] = False,
+    allow_origin: Annotated[
+        list[str] | None, _server(metavar="URL", help="A site whose pages may call the server. May be repeated.")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, _server(metavar="NAME", help="A name by which a proxy calls the server. May be repeated.")
+    ] = None,
     max_queue: Annotated[int, _server(metavar="N", min=1, help="Completions that may wait; more get 429.")] = 256,
     precision: shared.Precision = "auto",
     devices: shared.Devices = "auto",
@@ -45,16 +48,19 @@ def serve(
     coordinator: shared.Coordinator = None,
     processes: shared.Processes = None,
     process_id: shared.ProcessId = None,
+    quiet: shared.Quiet = False,
     verbose: shared.Verbose = False,
 ) -> None:
-    """Serve OpenAI's completions API, and a page to write in."""
+    """Serve OpenAI's API for completions, chat and embeddings, and a page to write in."""
     import asyncio
 
     from launcher.engine.leader import follow
     from launcher.preflight.stages import Preflight
     from launcher.runtime.process_group import ProcessGroup
     from launcher.server import app
-    from launcher.server.listener import listen
+    from launcher.server.listener import address_of, listen
+    from launcher.server.loading import answering_while_loading
+    from launcher.server.metrics import Metrics
     from launcher.server.served_model import ServedModel
 
     preflight = Preflight(
@@ -67,11 +73,15 @@ def serve(
         log.info("running the batches of process 0")
         follow(model.engine(work), group)
         return
-    listener, access = listen(host, port, api_key, allow_anyone)
+    listener, access = listen(host, port, api_key, allow_anyone, allow_origin or (), allow_host or ())
     with listener:
-        model, work = _load(preflight)
-        served = ServedModel(model, _public_name(config), work, preflight.saved_tokenizer)
-        asyncio.run(app.serve(served, listener, access, max_queue))
+        if quiet and port == 0:  # or nobody could find it
+            log.warning("the address is %s", address_of(listener))
+        metrics = Metrics()
+        with answering_while_loading(listener, access, metrics):
+            model, work = _load(preflight)
+            served = ServedModel(model, _public_name(config), work, preflight.saved_tokenizer)
+        asyncio.run(app.serve(served, listener, access, metrics, max_queue))
 
 
 def _load(preflight: "Preflight") -> tuple["Model", "Work"]:

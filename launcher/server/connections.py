@@ -79,6 +79,16 @@ class Connections:
                 elif now - connection.moved_at > self._seconds_to_read:
                     transport.abort()
 
+    async def wait_until_closed(self, seconds: float) -> None:
+        """Waits for the clients to finish, for so long at most."""
+        deadline = time.monotonic() + seconds
+        while True:
+            await asyncio.sleep(0)  # a connection may be on its way in
+            self._forget_closed()
+            if not self._open or time.monotonic() > deadline:
+                return
+            await asyncio.sleep(_SECONDS_FOR_ROOM)
+
     def hurry(self) -> None:
         """Drops stalled clients sooner, since the server's end should wait only for those that are reading."""
         self._seconds_to_read = _SECONDS_TO_READ_AT_THE_END

@@ -10,7 +10,13 @@ from launcher.tokenizer.input_processor import PromptTooLong
 
 log = logging.getLogger(__name__)
 
-_KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
+_KINDS = {
+    401: "authentication_error",
+    403: "permission_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "server_error",
+}
 
 
 class APIError(Exception):

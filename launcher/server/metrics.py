@@ -22,7 +22,10 @@ class Metrics:
         self.first_token_seconds = Histogram(
             "launch_first_token_seconds", "From the queue to the first token.", buckets=_SECONDS, registry=registry
         )
-        self._tokens = Counter("launch_tokens", "Tokens of completions that have ended.", ["kind"], registry=registry)
+        self._tokens = Counter("launch_tokens", "Tokens of work that has ended.", ["kind"], registry=registry)
+
+    def count_embedded(self, tokens: int) -> None:
+        self._tokens.labels("embedded").inc(tokens)
 
     def count_tokens(self, sequence: Sequence) -> None:
         self._tokens.labels("prompt").inc(len(sequence.prompt))

@@ -5,9 +5,14 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from launcher.engine.sequence import Sequence
-from launcher.sampling_params import MOST_ALTERNATIVES, SamplingDefaults, SamplingParams
-from launcher.server.bodies import CompletionBody, parse_completion_body, parse_mtj_body
+from launcher.errors import brief
+from launcher.sampling_params import MOST_ALTERNATIVES, SamplingParams
+from launcher.server.bodies import ChatBody, CompletionBody, GenerationBody, MtjBody
 from launcher.server.errors import APIError, input_errors_named
+from launcher.server.json_bodies import json_object, validated
+from launcher.server.parameters import Parameters
+from launcher.server.served_model import ServedModel
+from launcher.server.uncomputed import require_idle, require_own_start
 from launcher.tokenizer.input_processor import InputProcessor
 from launcher.util.validation import require_number
 
@@ -18,23 +23,8 @@ MOST_COMPLETIONS = 128  # prompts times n
 MOST_LOGPROBS = 1_000_000  # in one response
 MOST_STOPS = 64
 LONGEST_STOP = 1000
+_OPENAI_NEW_TOKENS = 16
 _MTJ_NEW_TOKENS = 256
-_OPENAI_DEFAULTS = {"max_new_tokens": 16, "temperature": 1}
-
-# The fields of SamplingParams that a request sets, each with its parameter's name.
-_OPENAI_PARAMETERS = {
-    "max_new_tokens": "max_tokens",
-    "samples": "n",
-    "temperature": "temperature",
-    "top_p": "top_p",
-    "seed": "seed",
-    "stop": "stop",
-    "logprobs": "logprobs",
-    "top_k": "top_k",
-    "repetition_penalty": "repetition_penalty",
-    "ignore_eos": "ignore_eos",
-    "truncate": "truncate",
-}
 _MTJ_PARAMETERS = {"temperature": "temp", "top_p": "top_p"}
 
 
@@ -44,12 +34,12 @@ class CompletionRequest:
 
     prompts: list[list[int]]
     processor: InputProcessor
-    echo: bool = False
-    alternatives: int = 0  # how many of the likeliest tokens each position lists
-    stream: bool = False
-    streams_usage: bool = False
-    start_lengths: tuple[int, ...] = ()  # for each prompt, how many tokens the tokenizer put before its text
-    prompt_cache_key: str | None = None
+    body: GenerationBody
+    start_lengths: tuple[int, ...] = (0,)  # for each prompt, how many tokens the tokenizer put before its text
+
+    @property
+    def echo(self) -> bool:
+        return isinstance(self.body, CompletionBody) and self.body.echo
 
     def sequences(self, model: "Model", cache_scope: str) -> list[Sequence]:
         """A new sequence for each prompt and sample, in the order of the response's choices."""
@@ -57,82 +47,109 @@ class CompletionRequest:
         for prompt in self.prompts:
             scored_from = 1 if self.echo else len(prompt)
             for sample in range(self.processor.params.samples):
-                sequence = model.new_sequence(
-                    prompt, sample, self.processor, scored_from, self.alternatives, cache_scope
+                sequences.append(
+                    model.new_sequence(prompt, sample, self.processor, scored_from, cache_scope=cache_scope)
                 )
-                sequences.append(sequence)
         return sequences
 
 
-def parse_completion(content: bytes, model: "Model") -> CompletionRequest:
+def completion_request(parameters: Parameters[CompletionBody], served: ServedModel) -> CompletionRequest:
     """The request of OpenAI's `POST /v1/completions`."""
-    body = parse_completion_body(content)
-    alternatives = body.logprobs or 0
-    with input_errors_named(_OPENAI_PARAMETERS):
-        require_number("logprobs", alternatives, Integral, 0, MOST_ALTERNATIVES)
-        params = _sampling_params(body, model.defaults)
-        processor = model.input_processor(params)
-        prompts = _prompts_in(body.prompt)
-        _check_size(prompts, params)
-        encoded = [processor.encode(prompt) for prompt in prompts]
-    request = CompletionRequest(
-        prompts=encoded,
-        processor=processor,
-        echo=body.echo,
-        alternatives=alternatives,
-        stream=body.stream,
-        streams_usage=bool(body.stream_options.get("include_usage")),
-        start_lengths=tuple(len(processor.start_of(prompt)) for prompt in prompts),
-        prompt_cache_key=body.prompt_cache_key,
-    )
-    if params.logprobs:
-        _check_logprob_count(request)
-    return request
+    body = parameters.body
+    defaults = served.model.defaults
+    settled: dict[str, Any] = {}
+    if body.max_tokens is None and not defaults.new_tokens:
+        settled["max_new_tokens"] = _OPENAI_NEW_TOKENS
+    with parameters.errors_named("prompt"):
+        if body.logprobs is not None:  # here it is a count
+            require_number("logprobs", body.logprobs, Integral, 0, MOST_ALTERNATIVES)
+            settled["logprobs"] = True
+            settled["top_logprobs"] = body.top_logprobs or body.logprobs
+        params = parameters.sampling_params(defaults, served.real_context, **settled)
+        return _checked_request(parameters, prompts_in("prompt", body.prompt), params, served.model)
 
 
-def parse_mtj_completion(content: bytes, model: "Model") -> CompletionRequest:
+def chat_request(parameters: Parameters[ChatBody], prompt: list[int], served: ServedModel) -> CompletionRequest:
+    """The request of OpenAI's `POST /v1/chat/completions`, whose messages have become `prompt`."""
+    body = parameters.body
+    defaults = served.model.defaults
+    settled: dict[str, Any] = {"logprobs": body.logprobs}
+    room = min(served.real_context, body.truncation_length or served.real_context) - len(prompt)
+    if body.max_tokens is None and not defaults.new_tokens and room > 0 and prompt:
+        settled["max_new_tokens"] = room
+    with parameters.errors_named("messages"):
+        params = parameters.sampling_params(defaults, served.real_context, **settled)
+        return _checked_request(parameters, [prompt], params, served.model)
+
+
+def mtj_request(content: bytes, model: "Model") -> CompletionRequest:
     """The request of mesh-transformer-jax's `POST /complete`, which never stops early and keeps a long text's end."""
-    body = parse_mtj_body(content)
+    given = json_object(content)
+    if given.keys() != MtjBody.model_fields.keys() or not isinstance(given["context"], str):
+        raise APIError(400, f"the request has {brief(list(given))}. Give the text as context, with top_p and temp.")
+    body = validated(MtjBody, given, {})
     options = {
         "temperature": body.temp,
         "top_p": body.top_p,
         "top_p_first": True,
         "max_new_tokens": min(_MTJ_NEW_TOKENS, model.plan.demand.context // 2),
         "samples": 1,
+        "beams": 1,
         "stop": (),
         "ignore_eos": True,
         "truncate": True,
     }
     with input_errors_named(_MTJ_PARAMETERS):
         processor = model.input_processor(model.defaults.resolve(options))
-        return CompletionRequest([processor.encode(body.context)], processor)
+        return CompletionRequest([processor.encode(body.context)], processor, GenerationBody())
 
 
-def _sampling_params(body: CompletionBody, defaults: SamplingDefaults) -> SamplingParams:
-    """The request's values, else the model's own, else OpenAI's defaults."""
-    options: dict[str, Any] = {**_OPENAI_DEFAULTS, **defaults.options, "samples": 1}
-    if defaults.new_tokens:  # the input processor knows it, and cuts it to the room that there is
-        del options["max_new_tokens"]
-    for field, parameter in _OPENAI_PARAMETERS.items():
-        if parameter in body.model_fields_set:
-            options[field] = getattr(body, parameter)
-    options["logprobs"] = body.logprobs is not None  # the parameter is a count, and the field a switch
-    if body.seed is not None:
-        options["seed"] = body.seed % 2**64  # OpenAI's may be negative
-    return SamplingParams.from_keywords(options)
+def prompts_in(parameter: str, value: object) -> list[object]:
+    """The prompts that a parameter holds. A list of token ids is one prompt."""
+    if value == []:
+        raise APIError(400, f"{parameter} is an empty list. Give text, token ids, or a list of either.", parameter)
+    if isinstance(value, list) and isinstance(value[0], str | list):
+        return value
+    return [value]
 
 
-def _prompts_in(prompt: object) -> list[object]:
-    """The prompts that the `prompt` parameter holds. A list of token ids is one prompt."""
-    if prompt == []:
-        raise APIError(400, "prompt is an empty list. Give text, token ids, or a list of either.", "prompt")
-    if isinstance(prompt, list) and isinstance(prompt[0], str | list):
+def _checked_request(
+    parameters: Parameters[GenerationBody], prompts: list[object], params: SamplingParams, model: "Model"
+) -> CompletionRequest:
+    body = parameters.body
+    _check_size(prompts, params)
+    processor = model.input_processor(params)
+    start_lengths = tuple(len(processor.start_of(prompt)) for prompt in prompts)
+    encoded = [
+        _within_clients_limit(processor.encode(prompt), start_length, body, params)
+        for prompt, start_length in zip(prompts, start_lengths, strict=True)
+    ]
+    require_idle(parameters.uncomputed, params, processor.longest(max(map(len, encoded))))
+    is_chat = isinstance(body, ChatBody)
+    if any(start_lengths) or (is_chat and model.vocabulary.start_tokens):
+        require_own_start(parameters.uncomputed, is_chat)
+    request = CompletionRequest(encoded, processor, body, start_lengths)
+    if params.logprobs:
+        _check_logprob_count(request)
+    return request
+
+
+def _within_clients_limit(
+    prompt: list[int], start_length: int, body: GenerationBody, params: SamplingParams
+) -> list[int]:
+    """The prompt's start tokens, and as much of its end as the client wants the model to see."""
+    room = body.truncate_prompt_tokens or len(prompt)
+    if body.truncation_length:
+        room = min(room, body.truncation_length - (params.max_new_tokens or 0))
+    if room >= len(prompt):
         return prompt
-    return [prompt]
+    if room <= start_length:
+        raise APIError(400, "truncation leaves no room for the prompt. Raise its limit, or ask for fewer tokens.")
+    return prompt[:start_length] + prompt[start_length - room :]
 
 
 def _check_size(prompts: list[object], params: SamplingParams) -> None:
-    count = len(prompts) * params.samples
+    count = len(prompts) * max(params.samples, params.beams)
     if count > MOST_COMPLETIONS:
         message = f"the request asks for {count:,} completions, but the limit is {MOST_COMPLETIONS}. Split it."
         raise APIError(413, message, "prompt" if len(prompts) > 1 else "n")
@@ -141,9 +158,10 @@ def _check_size(prompts: list[object], params: SamplingParams) -> None:
 
 
 def _check_logprob_count(request: CompletionRequest) -> None:
+    params = request.processor.params
     positions = sum(request.processor.longest(len(prompt)) for prompt in request.prompts)
     if not request.echo:
         positions -= sum(len(prompt) for prompt in request.prompts)
-    if positions * request.processor.params.samples * (request.alternatives + 1) > MOST_LOGPROBS:
+    if positions * params.samples * (params.top_logprobs + 1) > MOST_LOGPROBS:
         message = f"the response would list over {MOST_LOGPROBS:,} log-probabilities. Split the request."
         raise APIError(413, message, "logprobs")

@@ -3,25 +3,33 @@
 from typing import Any
 
 from launcher.errors import brief
-from launcher.server.bodies import DetokenizeBody, TokenizeBody, parse_body
+from launcher.server.bodies import DetokenizeBody, TokenizeBody, TokenizeChatBody
 from launcher.server.errors import APIError, input_errors_named
+from launcher.server.json_bodies import json_object, parse_body, validated
+from launcher.server.messages import encode_conversation
 from launcher.server.served_model import ServedModel
 from launcher.tokenizer.encoding import encode_text
+from launcher.tokenizer.sentencepiece import AnyTokenizer
 
 MOST_CHARACTERS = 1_000_000  # the tokenizer takes some hundred bytes for each
 MOST_TOKENS = 250_000  # decoding holds Python's lock
 
 
 def tokenize(content: bytes, served: ServedModel) -> dict[str, Any]:
-    """The response to `POST /tokenize`. The text need not fit in the context."""
-    body = parse_body(TokenizeBody, content)
-    if len(body.prompt) > MOST_CHARACTERS:
-        raise APIError(413, f"prompt is over the limit of {MOST_CHARACTERS:,} characters. Split it.", "prompt")
-    vocabulary = served.model.vocabulary
+    """The response to `POST /tokenize`, for a text or for messages. They need not fit in the context."""
+    given = json_object(content)
     with input_errors_named({}):
-        tokenizer = vocabulary.require_tokenizer("/tokenize")
-        start = list(vocabulary.start_tokens) if body.add_special_tokens else []
-        tokens = start + encode_text(tokenizer, body.prompt)
+        tokenizer = served.model.vocabulary.require_tokenizer("/tokenize")
+    body: TokenizeBody | TokenizeChatBody
+    start: list[int] = []
+    if "messages" in given:
+        body = validated(TokenizeChatBody, given, {})
+        tokens = encode_conversation(body, served)
+    else:
+        body = validated(TokenizeBody, given, {})
+        if body.add_special_tokens:
+            start += served.model.vocabulary.start_tokens
+        tokens = start + _encode_prompt(tokenizer, body.prompt)
     return {
         "count": len(tokens),
         "max_model_len": served.real_context,
@@ -29,6 +37,13 @@ def tokenize(content: bytes, served: ServedModel) -> dict[str, Any]:
         "token_strs": list(map(tokenizer.id_to_token, tokens)) if body.return_token_strs else None,
         "start_count": len(start),
     }
+
+
+def _encode_prompt(tokenizer: AnyTokenizer, prompt: str) -> list[int]:
+    if len(prompt) > MOST_CHARACTERS:
+        raise APIError(413, f"prompt is over the limit of {MOST_CHARACTERS:,} characters. Split it.", "prompt")
+    with input_errors_named({}):
+        return encode_text(tokenizer, prompt)
 
 
 def detokenize(content: bytes, served: ServedModel) -> dict[str, Any]:
@@ -52,13 +67,11 @@ def tokenizer_info(served: ServedModel) -> dict[str, Any]:
     with input_errors_named({}, None):
         vocabulary.require_tokenizer("/tokenizer_info")
     assert served.saved_tokenizer is not None
-    special = served.saved_tokenizer.special_tokens()
-    if vocabulary.end_tokens:  # a vocabulary may come with no settings at all
-        special.setdefault("eos_token", served.saved_tokenizer.tokenizer.id_to_token(vocabulary.end_tokens[0]) or "")
     return {
         "bos_token": None,
         "eos_token": None,
         "pad_token": None,
-        **special,
+        **served.saved_tokenizer.special_tokens(vocabulary.end_tokens),
+        "chat_template": served.chat_template.source if served.chat_template else None,
         "model_max_length": served.real_context,
     }

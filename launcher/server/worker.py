@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from launcher.engine.leader import SECONDS_BETWEEN_HEARTBEATS, Leader
 from launcher.engine.sequence import Sequence
+from launcher.errors import InputError
 from launcher.mesh.shapes import Work
 from launcher.server.errors import APIError, as_api_error
 from launcher.server.metrics import Metrics
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from launcher.engine.model import Model
     from launcher.engine.scheduler import Scheduler
 
-Update = ChoiceDelta | APIError  # what the worker tells a request's handler
+Update = ChoiceDelta | Exception  # what the worker tells a request's handler
 
 
 @dataclass(eq=False)
@@ -49,7 +50,7 @@ class Job:
     async def deltas(self) -> AsyncIterator[ChoiceDelta]:
         while self.taken < self.size:
             update = await self.updates.get()
-            if isinstance(update, APIError):
+            if isinstance(update, Exception):
                 raise update
             yield update
             if _ends_a_completion(update):
@@ -77,7 +78,7 @@ class Worker:
         self._model = model
         self._work = work
         self._leader = Leader(model.group)
-        self._most_waiting = most_waiting
+        self.most_waiting = most_waiting
         self._metrics = metrics
         self._waiting: deque[_Ticket] = deque()
         self._running: list[_Ticket] = []
@@ -97,9 +98,9 @@ class Worker:
         unsent = sum(job.unsent for job in self._jobs)
         is_full = beyond_places >= 0 and bool(self._waiting)
         waiting = unsent + max(0, beyond_places)
-        if (is_full and waiting + count > self._most_waiting) or unsent >= self._most_waiting:
+        if (is_full and waiting + count > self.most_waiting) or unsent >= self.most_waiting:
             raise APIError(
-                429, f"{waiting} completions are waiting, and the limit is {self._most_waiting}. Try again soon."
+                429, f"{waiting} completions are waiting, and the limit is {self.most_waiting}. Try again soon."
             )
 
     @contextlib.contextmanager
@@ -195,7 +196,8 @@ class Worker:
         for ticket in self._running:
             sequence = ticket.sequence
             if sequence.error:  # it fails its own request, and no other
-                updates.append((ticket, as_api_error(sequence.error)))
+                is_clients = isinstance(sequence.error, InputError)
+                updates.append((ticket, sequence.error if is_clients else as_api_error(sequence.error)))
                 continue
             if not (sequence.new_tokens or sequence.finish_reason):  # still in prefill
                 continue
@@ -217,7 +219,7 @@ class Worker:
 
 
 def _ends_a_completion(update: Update) -> bool:
-    if isinstance(update, APIError):
+    if isinstance(update, Exception):
         return False
     _, delta = update
     return delta.finish_reason is not None

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from functools import partial
 
 from launcher.tokenizer.sentencepiece import AnyTokenizer
 
@@ -15,6 +16,15 @@ def anchor_of(tokenizer: AnyTokenizer) -> list[int]:
         if token and tokenizer.decode([index], skip_special_tokens=False) == token:
             return [index]
     return []
+
+
+def drops_first_space(tokenizer: AnyTokenizer) -> bool:
+    """Whether a text's first token loses the space that it has after another, as with SentencePiece and WordPiece."""
+    anchor = anchor_of(tokenizer)
+    decode = partial(tokenizer.decode, skip_special_tokens=False)
+    start = decode(anchor) + " "
+    tokens = range(min(_ANCHORS_TRIED, tokenizer.get_vocab_size()))
+    return any(decode([*anchor, token]) == start + decode([token]) for token in tokens)
 
 
 class _DecodeStream:

@@ -4,7 +4,7 @@ import contextlib
 import io
 import json
 import logging
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 
 _CHAT_TEMPLATE = "chat_template.jinja"
 _MORE_CHAT_TEMPLATES = "additional_chat_templates"
+_WITH_END_OF_TEXT = ("GPT2", "GPTNeoX", "CodeGen")  # transformers' classes that give it three roles by default
 TOKENIZER_FILES = (*VOCABULARY_FILES, *MERGES_OF.values(), *SETTINGS_FILES, _CHAT_TEMPLATE, llmc.TOKENIZER_FILE)
 
 
@@ -48,9 +49,16 @@ class SavedTokenizer:
         index: int | None = self.tokenizer.token_to_id(text) if text else None
         return index
 
-    def special_tokens(self) -> dict[str, str]:
-        """The text of each special token that has a role, such as `eos_token`."""
-        texts = {role: self.settings.special_token(role) for role in SPECIAL_ROLES}
+    def special_tokens(self, end_tokens: Sequence[int]) -> dict[str, str]:
+        """The text of each special token that has a role, such as `eos_token`, for a model with these end tokens."""
+        defaults = {}
+        if end_tokens:
+            defaults["eos_token"] = self.tokenizer.id_to_token(end_tokens[0])
+        kind = str(self.settings.values.get("tokenizer_class") or "GPT2")
+        if kind.startswith(_WITH_END_OF_TEXT) and self.tokenizer.token_to_id(END_OF_TEXT) is not None:
+            defaults = dict.fromkeys(("bos_token", "eos_token", "unk_token"), END_OF_TEXT)
+        settings = self.settings.with_defaults(defaults)
+        texts = {role: settings.special_token(role) for role in SPECIAL_ROLES}
         return {role: text for role, text in texts.items() if text}
 
     def chat_template(self) -> Any:

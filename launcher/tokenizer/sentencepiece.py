@@ -67,9 +67,13 @@ class SentencePieceTokenizer:
             if self._is_added(index, span):
                 ids.append(index)
             else:
-                ids += self._processor.encode(span.lower() if self._lower_case else span)
+                ids += self.encode_pieces(span)
         sequence_ids: list[int | None] = [None if place < len(start) else 0 for place in range(len(ids))]
         return Encoding(ids, [self.id_to_token(index) or "" for index in ids], sequence_ids)
+
+    def encode_pieces(self, text: str) -> list[int]:
+        """The ids that the model itself gives a text. It does not look for added tokens."""
+        return list(self._processor.encode(text.lower() if self._lower_case else text))
 
     def _is_added(self, index: int, span: str) -> bool:
         """The table gives the unknown token's id to ordinary text as well."""

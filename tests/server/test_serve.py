@@ -3,7 +3,6 @@
 import contextlib
 import json
 import socket
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,7 +13,7 @@ import pytest
 import launcher
 from tests.command import LAUNCH, refusal
 from tests.reference.numpy_model import log_softmax
-from tests.serving import serving
+from tests.serving import patched, serving
 from tests.tiny import END, make_tiny, random_prompts
 
 pytestmark = [pytest.mark.xdist_group("serve"), pytest.mark.filterwarnings("ignore:deprecated")]  # says `openai`
@@ -159,10 +158,10 @@ def test_mesh_transformer_jax_clients(server, model):
 @pytest.mark.parametrize(
     ("body", "status", "words", "param", "code"),
     [
-        ({"frequency_penalty": 0.5}, 400, "only 0 is supported", "frequency_penalty", UNSUPPORTED),
+        ({"frequency_penalty": 3}, 400, "from -2 to 2", "frequency_penalty", None),
         ({"best_of": 3}, 400, "only 1", "best_of", UNSUPPORTED),
         ({"suffix": "end"}, 400, "suffix is 'end'", "suffix", UNSUPPORTED),
-        ({"logit_bias": {"1": 2}}, 400, "only {} is supported", "logit_bias", UNSUPPORTED),
+        ({"logit_bias": {"a": 2}}, 400, "must be a token id", "logit_bias", None),
         ({"max_token": 3}, 400, "Did you mean 'max_tokens'", "max_token", UNKNOWN),
         ({"\ud800": 3}, 400, "unknown parameter", "\ud800", UNKNOWN),
         ({f"key{number}": 1 for number in range(99)}, 400, "unknown parameter 'key0'", "key0", UNKNOWN),
@@ -175,7 +174,7 @@ def test_mesh_transformer_jax_clients(server, model):
         ({"n": 0}, 400, "n is 0", "n", None),
         ({"echo": "yes"}, 400, "true or false", "echo", None),
         ({"best_of": True}, 400, "only 1", "best_of", UNSUPPORTED),
-        ({"presence_penalty": False}, 400, "only 0", "presence_penalty", UNSUPPORTED),
+        ({"presence_penalty": False}, 400, "must be a number", "presence_penalty", None),
         ({"stream_options": {"include_usage": 1}}, 400, "include_usage", "stream_options", None),
         ({"logprobs": 21}, 400, "from 0 to 20", "logprobs", None),
         ({"stream_options": {"include_usage": 5}}, 400, "include_usage", "stream_options", None),
@@ -254,7 +253,9 @@ def test_models_health_and_metrics(tiny, server, client):
     assert (listed.id, listed.mesh) == (tiny.folder.name, {"data": 1, "model": 1})
     assert client.models.retrieve(listed.id) == listed
     with pytest.raises(openai.NotFoundError, match="/v1/completions"):
-        client.chat.completions.create(model="any", messages=[])
+        client.responses.create(model="any", input="a")
+    with pytest.raises(openai.BadRequestError, match=r"no chat template.*/v1/completions"):
+        client.chat.completions.create(model="any", messages=[{"role": "user", "content": "a"}])
     assert server.call("/health") == (200, {"status": "ok"})
     assert server.metric('launch_requests_total{route="/health",status="200"}') >= 1
 
@@ -275,6 +276,8 @@ def test_other_sites_cannot_use_a_loopback_server(server):
 
 def test_an_open_address_or_a_taken_port_is_refused_before_loading(tiny):
     assert "--api-key" in refusal("serve", "--config", tiny, "--host", "0.0.0.0")
+    assert "with no path" in refusal("serve", "--config", tiny, "--allow-origin", "example.org/page")
+    assert "one name" in refusal("serve", "--config", tiny, "--allow-host", "https://example.org")
     assert "is empty" in refusal("serve", "--config", tiny, "--api-key", "")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "another --host or --port" in refusal("serve", "--config", tiny, "--port", taken.getsockname()[1])
@@ -292,6 +295,10 @@ def test_a_key_a_mesh_no_tokenizer_and_a_gentle_end(tmp_path):
         assert (
             "needs a tokenizer" in server.call(COMPLETIONS, {"prompt": "a secret prompt"}, **key)[1]["error"]["message"]
         )
+
+        busy = server.send(COMPLETIONS, {"prompt": [1], "max_tokens": 200, "ignore_eos": True}, **key)
+        status, embedded = server.call("/v1/embeddings", {"input": [[1, 2], [3] * 300]}, **key)
+        assert (status, len(embedded["data"]), busy.getresponse().status) == (200, 2, 200)
 
         body = {"prompt": [[1], [2, 3], [4]], "max_tokens": 400, "temperature": 0, "ignore_eos": True, "stream": True}
         response = server.send(COMPLETIONS, body, **key).getresponse()
@@ -313,10 +320,6 @@ def test_broken_logits_fail_their_request_and_not_the_next(tmp_path):
         status, response = server.call(COMPLETIONS, {"prompt": [1] * 60})
         assert (status, "not finite" in response["error"]["message"]) == (500, True)
         assert server.call(COMPLETIONS, {"prompt": [1]})[0] == 200
-
-
-def patched(code):
-    return [sys.executable, "-c", f"{code}\nfrom launcher.cli.app import main; main()"]
 
 
 def never_read(server, body):
@@ -360,7 +363,8 @@ def test_more_idle_connections_than_descriptors_stop_nobody(tiny):
         assert streaming.read().endswith(b"data: [DONE]\n\n")
         server.process.terminate()
         assert server.process.wait(60) == 0
-        assert server.process.stderr.read() == "finishing the requests in flight; another signal ends them\n"
+        others = [line for line in server.process.stderr if " POST /v1/completions 200 " not in line]
+        assert others == ["finishing the requests in flight; another signal ends them\n"]
 
 
 FAULTS = """
@@ -391,16 +395,12 @@ def test_an_unexpected_exception_fails_its_request_and_not_the_server(tiny):
         assert "secret" not in server.process.stderr.read()
 
 
-def test_the_harness_gets_the_models_own_scores(tiny, server, model):
+def test_the_harness_gets_the_models_own_scores(server, model):
     harness = pytest.importorskip("lm_eval.models.openai_completions")
     from lm_eval.api.instance import Instance
-    from transformers import PreTrainedTokenizerFast
 
-    saved = tiny.folder.with_name("harness-tokenizer")
-    PreTrainedTokenizerFast(tokenizer_object=model.vocabulary.tokenizer, eos_token="<|endoftext|>").save_pretrained(
-        saved
-    )
-    remote = harness.LocalCompletionsAPI(base_url=server.url + COMPLETIONS, model=str(saved), batch_size=2)
+    remote = harness.LocalCompletionsAPI(base_url=server.url + COMPLETIONS, model="any", max_length=1024, batch_size=2)
+    assert remote.tokenizer_backend == "remote"
     pairs = [("in the", " thin"), ("a", " b c"), ("the", " é")]
     scored = remote.loglikelihood([Instance("loglikelihood", {}, pair, 0) for pair in pairs])
     assert scored == [(pytest.approx(score.logprob), score.greedy) for score in model.score(pairs)]

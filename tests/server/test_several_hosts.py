@@ -34,6 +34,8 @@ def test_they_answer_as_one_device_does_and_end_together(tiny, model):
     with two_processes(tiny, "model:2") as (server, follower):
         _, response = server.call(COMPLETIONS, {"prompt": prompts, "max_tokens": 20, **options})
         assert [choice["token_ids"] for choice in response["choices"]] == [each.tokens for each in expected]
+        status, response = server.call("/v1/embeddings", {"input": [1]})
+        assert (status, response["error"]["code"]) == (400, "unsupported_on_several_hosts")
         server.process.terminate()
         assert (server.process.wait(60), follower.wait(60)) == (0, 0)
 

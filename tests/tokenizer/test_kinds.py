@@ -8,11 +8,12 @@ import sentencepiece
 
 from launcher import InputError
 from launcher.server.token_names import TokenNames
-from launcher.tokenizer.detokenizer import Detokenizer
+from launcher.tokenizer.chat_template import ChatTemplate
+from launcher.tokenizer.detokenizer import Detokenizer, drops_first_space
 from tests.model_settings import in_transformers, needs_transformers, with_files
 from tests.opening import converted_here, opened
 from tests.originals import write_json
-from tests.tiny import make_tiny
+from tests.tiny import byte_tokenizer, make_tiny
 
 LINES = ["the keeper lit the lamp", "a boat came in at dawn", "今日は猫が川の近くで", "The mill, 8 oars."]
 TEXTS = [*LINES, "ｔｈｅ  ｍｉｌｌ は８時", " two\nlines ", "鯨 café 🦊", ""]
@@ -122,3 +123,18 @@ def test_the_class_chooses_among_a_folders_files(tmp_path):
     write_json(tmp_path / "tokenizer_config.json", {"tokenizer_class": "BertTokenizerFast"})
     found = opened(tiny).vocabulary
     assert (found.tokenizer.encode("the").ids, found.real_size) == ([WORDS.index("the") + 1], len(WORDS) + 1)
+
+
+def test_chat_with_each_kind(tmp_path):
+    template = "{{ messages[0].content }}{{ eos_token or sep_token }}"
+    pieces, theirs = with_sentencepiece(tmp_path / "pieces", "GPTSw3Tokenizer", chat_template=template)
+    words = with_wordpiece(tmp_path / "words", chat_template=template)
+    for tiny, text, expected in [
+        (pieces, "the </s> mill", [*theirs.encode("the </s> mill"), theirs.eos_id()]),
+        (words, "猫[SEP]", [WORDS.index("猫"), *[WORDS.index("[UNK]")] * 3, WORDS.index("[SEP]")]),
+    ]:
+        preflight = opened(tiny)
+        chat = ChatTemplate(preflight.saved_tokenizer, preflight.vocabulary)
+        assert chat.encode([{"role": "user", "content": text}], 1000) == expected
+        assert drops_first_space(preflight.vocabulary.tokenizer)
+    assert not drops_first_space(byte_tokenizer())
