@@ -14,16 +14,23 @@ class ChatResponse(Response):
     WHOLE_OBJECT = "chat.completion"
     EVENT_OBJECT = "chat.completion.chunk"
 
+    def opening_events(self) -> list[dict[str, Any]]:
+        """Each choice's role. OpenAI's client needs the choices to begin in order, and their tokens come in any."""
+        empty = {"delta": _message(""), "logprobs": None, "finish_reason": None}
+        choices = [{"index": index, **empty} for index in range(len(self._sequences))]
+        return [{**self._head, "choices": [choice], "usage": None} for choice in choices]
+
     def _choice(self, index: int, delta: CompletionDelta, is_first: bool) -> dict[str, Any]:
         request = self._request
         text = delta.text
         if is_first and self._starts_with_word_mark():
             text = text.removeprefix(" ")
-        message = {"role": "assistant", "content": text, "refusal": None} if is_first else {"content": text}
         logprobs = None
         if request.processor.params.logprobs:
             logprobs = {"content": [self._logprobs(score) for score in delta.scores], "refusal": None}
-        return {"delta" if request.body.stream else "message": message, "logprobs": logprobs}
+        if request.body.stream:
+            return {"delta": {"content": text}, "logprobs": logprobs}
+        return {"message": _message(text), "logprobs": logprobs}
 
     def _starts_with_word_mark(self) -> bool:
         """Whether a reply's first space only marks the start of a word, as with SentencePiece, and so is no text."""
@@ -43,3 +50,7 @@ class ChatResponse(Response):
         """A token with the bytes that it adds to a reply."""
         content = b"" if token in self._skipped else self._served.token_text.bytes_of(token)
         return {"token": self._served.token_names.name(token), "logprob": logprob, "bytes": list(content)}
+
+
+def _message(text: str) -> dict[str, Any]:
+    return {"role": "assistant", "content": text, "refusal": None}

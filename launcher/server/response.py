@@ -45,6 +45,10 @@ class Response(ABC):
         usage = self._usage() if with_usage else None
         return {**self._head, "choices": choices, "usage": usage}
 
+    def opening_events(self) -> list[dict[str, Any]]:
+        """The events that start a stream, before any token."""
+        return []
+
     @abstractmethod
     def _choice(self, index: int, delta: CompletionDelta, is_first: bool) -> dict[str, Any]:
         """A choice's text and `logprobs`."""

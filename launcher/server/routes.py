@@ -174,6 +174,8 @@ class Routes:
 async def _events(
     job: Job, parameters: Parameters[GenerationBody], response: Response, with_usage: bool
 ) -> AsyncIterator[dict[str, Any]]:
+    for event in response.opening_events():
+        yield event
     with parameters.errors_named(None):
         async for delta in job.deltas():
             yield response.body([delta], with_usage=False)

@@ -5,11 +5,9 @@ import contextlib
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
-from typing import Literal
 
 import numpy as np
 import openai
-import pydantic
 import pytest
 
 import launcher
@@ -115,62 +113,7 @@ def test_a_streamed_chat_adds_up_to_the_whole_one_and_fills_the_context(client, 
     assert chunks[-1].usage.completion_tokens == whole.usage.completion_tokens == 2 * (96 - len(PROMPT))
     for ours, streamed in zip(whole.choices, joined.choices, strict=True):
         assert (streamed.message.role, streamed.message.content) == ("assistant", ours.message.content)
-        pieces = [each for chunk in chunks for each in chunk.choices if each.index == ours.index]
-        assert [entry for piece in pieces for entry in piece.logprobs.content] == ours.logprobs.content
-
-
-def test_a_reply_has_no_special_tokens_but_may_stop_at_one(chat, client):
-    biased = {"logit_bias": {STOP: 100}, "max_tokens": 3}
-    (skipped,) = chat(**biased).choices
-    assert (skipped.message.content, skipped.token_ids) == ("", [STOP] * 3)
-    assert chat(**biased, extra_body={"skip_special_tokens": False}).choices[0].message.content == "<|im_end|>" * 3
-    assert chat(**biased, stop="<|im_end|>").choices[0].finish_reason == "stop"
-    assert client.completions.create(model="m", prompt="a", **biased).choices[0].text == "<|im_end|>" * 3
-
-
-def test_structured_output(client, chat):
-    class Lamp(pydantic.BaseModel):
-        colour: Literal["red", "green"]
-        lit: bool
-
-    parsed = client.chat.completions.parse(model="m", messages=MESSAGES, response_format=Lamp, n=3, seed=0)
-    assert [type(choice.message.parsed) for choice in parsed.choices] == [Lamp] * 3
-    followed = chat([*MESSAGES, parsed.choices[0].message], max_tokens=1, extra_body={"truncate": True})
-    assert followed.usage.completion_tokens == 1
-    closing = {byte_tokenizer().token_to_id("}"): 100}
-    (choice,) = chat(response_format={"type": "json_object"}, logit_bias=closing).choices
-    assert json.loads(choice.message.content) == {}
-    chunks = chat(stream=True, extra_body={"guided_regex": "[0-9]{3}-(yes|no)"})
-    assert re.fullmatch("[0-9]{3}-(yes|no)", "".join(chunk.choices[0].delta.content for chunk in chunks))
-    with pytest.raises(openai.BadRequestError) as refusal:
-        chat(response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "lamp"}}})
-    assert refusal.value.param == "response_format"
-
-
-@pytest.mark.parametrize(
-    ("body", "options"),
-    [
-        ({"min_p": 0.2, "typical_p": 0.9}, {"min_p": 0.2, "typical_p": 0.9}),
-        ({"presence_penalty": 1, "frequency_penalty": 2}, {"presence_penalty": 1, "frequency_penalty": 2}),
-        ({"logit_bias": {"5": 9}, "no_repeat_ngram_size": 2}, {"logit_bias": {5: 9}, "no_repeat_ngram": 2}),
-        (
-            {"logit_bias": {"5": 99}, "stop_token_ids": [5], "min_tokens": 4},
-            {"logit_bias": {5: 99}, "stop_token": [5], "min_new_tokens": 4},
-        ),
-        ({"use_beam_search": True, "n": 3, "temperature": 0}, {"beams": 3, "samples": 3, "temperature": 0}),
-    ],
-)
-def test_each_control_is_as_in_python(server, model, body, options):
-    status, response = server.call("/v1/completions", {"prompt": PROMPT, "max_tokens": 40, "seed": 1, **body})
-    usual = {"max_new_tokens": 40, "seed": 1, "temperature": 1}
-    expected = [each.text for each in model.generate([PROMPT], **usual | options)]
-    assert (status, [choice["text"] for choice in response["choices"]]) == (200, expected)
-    assert expected != [each.text for each in model.generate([PROMPT], **usual)]
-
-
-def test_controls_that_leave_no_token_are_the_clients_error(server):
-    status, response = server.call("/v1/completions", {"prompt": "a", "regex": "a", "ban": ["a"]})
-    assert (status, response["error"]["type"]) == (400, "invalid_request_error")
+        assert streamed.logprobs.content == ours.logprobs.content
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,8 @@ from tests.tiny import END, byte_tokenizer
 CHAT = [
     {"role": "system", "content": " be thin\n"},
     user('é灯 "the" <b>', name="Ann"),
-    {"role": "assistant", "content": "<think>a</think>in the "},
+    {"role": "assistant", "content": "<think>a</think> b"},
+    {"role": "assistant", "content": "in the "},
 ]
 EVERY_FEATURE = """{{ bos_token }}{{ pad_token }}{{ strftime_now('%%') }}{{ tools is none }}
 {% set seen = namespace(count=0) %}
