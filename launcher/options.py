@@ -4,9 +4,11 @@ import re
 from dataclasses import dataclass
 from numbers import Integral, Real
 
-from launcher.errors import Given, InputError, Option
+from launcher.errors import Given, InputError
 from launcher.storage import PRECISIONS
 from launcher.util.validation import require_number
+
+_MOST_PROCESSES = 4096
 
 
 @dataclass(frozen=True)
@@ -49,19 +51,13 @@ class RunOptions:
             require_number("context", self.context, Integral, 1)
 
     def _check_processes(self) -> None:
-        if (self.coordinator, self.process_id) == (None, None) and self.processes in (None, 1):
+        """Checks those that are given. A launcher's settings may give the others."""
+        if self.processes is not None:
+            require_number("processes", self.processes, Integral, 1, _MOST_PROCESSES)
+        if self.process_id is not None:
+            require_number("process_id", self.process_id, Integral, 0, (self.processes or _MOST_PROCESSES) - 1)
+        if self.coordinator is None:
             return
-        if self.coordinator is None or self.processes is None or self.process_id is None:
-            raise InputError(
-                Option("coordinator"),
-                ", ",
-                Option("processes"),
-                " and ",
-                Option("process_id"),
-                " belong together. Give all three.",
-            )
-        require_number("processes", self.processes, Integral, 1, 4096)
-        require_number("process_id", self.process_id, Integral, 0, self.processes - 1)
         address = re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:]+\]):([0-9]{1,5})", self.coordinator)
         if not (address and 0 < int(address[2]) < 65536):
             raise InputError(Given("coordinator", self.coordinator), ", but it must be process 0's HOST:PORT.")

@@ -81,6 +81,10 @@ class MockHost:
             self.write(f"{nodes}/{card}/properties", f"simd_count 440\ngfx_target_version 90010\nunique_id {card}")
             self.write(f"{nodes}/{card}/mem_banks/0/properties", f"size_in_bytes {card * GIB}")
 
+    def add_process(self, pid, command, uid=0):
+        self.write(f"/proc/{pid}/status", f"Uid:\t{uid}")
+        self.write(f"/proc/{pid}/cmdline", command)
+
     def add_packages(self, **versions):
         """Makes packages look installed to whoever has the returned folder on the path."""
         for name, version in versions.items():
@@ -121,9 +125,13 @@ class FakeCard:
     users: dict = field(default_factory=dict)  # pid to bytes
     mode: int = pynvml.NVML_COMPUTEMODE_DEFAULT
     instances: list | None = None
+    mps_clients: dict = field(default_factory=dict)
+    error: int | None = None  # of asking for its handle
 
 
-def fake_nvml(monkeypatch, cards, driver="580.65.06", init_error=None):
+def fake_nvml(monkeypatch, cards, driver="580.65.06", init_error=None, cuda=None):
+    """`cuda` is the version of libcuda, where that is not the driver's own. A name may be bytes, as from C."""
+
     def fail(code):
         raise pynvml.NVMLError(code)
 
@@ -132,22 +140,25 @@ def fake_nvml(monkeypatch, cards, driver="580.65.06", init_error=None):
             fail(pynvml.NVML_ERROR_NO_PERMISSION)
         return SimpleNamespace(total=card.total, free=card.total - sum(card.users.values()))
 
+    def running(users):
+        return [SimpleNamespace(pid=pid, usedGpuMemory=used) for pid, used in users.items()]
+
     functions = {
         "Init": lambda: init_error and fail(init_error),
         "Shutdown": lambda: None,
         "SystemGetDriverVersion": lambda: driver,
         "DeviceGetCount": lambda: len(cards),
-        "DeviceGetHandleByIndex": lambda index: cards[index],
-        "DeviceGetName": lambda card: card.name,
+        "DeviceGetHandleByIndex": lambda index: fail(cards[index].error) if cards[index].error else cards[index],
+        "SystemGetCudaDriverVersion_v2": lambda: cuda or fail(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND),
+        "DeviceGetName": lambda card: card.name.decode() if isinstance(card.name, bytes) else card.name,
         "DeviceGetUUID": lambda card: card.uuid,
         "DeviceGetMemoryInfo": memory,
         "DeviceGetCudaComputeCapability": lambda card: card.capability,
         "DeviceGetComputeMode": lambda card: card.mode,
         "DeviceGetNumGpuCores": lambda card: card.cores,
         "DeviceGetMaxClockInfo": lambda card, clock: 1500,
-        "DeviceGetComputeRunningProcesses": lambda card: [
-            SimpleNamespace(pid=pid, usedGpuMemory=used) for pid, used in card.users.items()
-        ],
+        "DeviceGetComputeRunningProcesses": lambda card: running(card.users),
+        "DeviceGetMPSComputeRunningProcesses": lambda card: running(card.mps_clients),
         "DeviceGetMigMode": lambda card: fail(pynvml.NVML_ERROR_NOT_SUPPORTED) if card.instances is None else [1, 1],
         "DeviceGetMaxMigDeviceCount": lambda card: 7,
         "DeviceGetMigDeviceHandleByIndex": lambda card, index: (

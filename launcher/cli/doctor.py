@@ -33,7 +33,7 @@ def doctor(
     tokenizer: shared.Tokenizer = None,
     adapter: shared.Adapter = None,
     generation_config: shared.GenerationConfig = "auto",
-    as_json: Annotated[bool, Option("--json", help="Print the devices and the results as JSON.")] = False,
+    as_json: Annotated[bool, shared.output_option("--json", help="Print the devices and the results as JSON.")] = False,
     fix: Annotated[bool, Option("--fix", help="Remove a leftover TPU lock file. Never ends a process.")] = False,
     verbose: shared.Verbose = False,
 ) -> None:
@@ -86,16 +86,19 @@ def _print_report(results: Iterable[tuple[str, "Result"]]) -> Counter[str]:
     from rich.console import Console
     from rich.text import Text
 
-    console = Console(soft_wrap=True)  # the terminal wraps long lines, so that a fix can be copied whole
+    from launcher.cli.columns import hanging
+
+    console = Console(soft_wrap=True)  # the terminal wraps a long fix, so that it can be copied whole
     statuses = Counter[str]()
     indent = " " * (_NAME_WIDTH + 4)
     for name, result in results:
         statuses[result.status] += 1
         mark, colour = _MARKS[result.status]
         headline, *details = printable(result.summary).split("\n")
-        console.print(Text.assemble((f"[{mark}] ", colour), (name.ljust(_NAME_WIDTH), "bold"), headline))
+        row = Text.assemble((f"[{mark}] ", colour), (name.ljust(_NAME_WIDTH), "bold"), headline)
+        console.print(hanging(console, row, len(indent)))
         for detail in details:
-            console.print(Text.assemble(indent, ("• ", colour), detail))
+            console.print(hanging(console, Text.assemble(indent, ("• ", colour), detail), len(indent) + 2))
         if result.fix:
             console.print(Text.assemble(indent, ("fix: ", colour), (printable(result.fix), "cyan")))
     tally = f"{statuses['fail']} failed, {statuses['warn']} with a warning, {statuses['ok']} fine."

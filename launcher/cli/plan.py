@@ -6,12 +6,12 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
-
 from launcher.cli import options as shared
 from launcher.cli.console import log
 from launcher.errors import InputError, LaunchError
 from launcher.options import ModelOptions, RunOptions
+
+_original_option = shared.group("The original tools")
 
 
 class Format(StrEnum):
@@ -30,20 +30,28 @@ def plan(
     generation_config: shared.GenerationConfig = "auto",
     precision: shared.Precision = "auto",
     devices: Annotated[
-        str, Option(metavar="WHICH", help="As for predict, or elsewhere: tpu-v3-8, h100:4, gpu-6GiB:1.")
+        str,
+        shared.device_option(
+            metavar="WHICH", help="As for predict, or elsewhere: tpu-v3-8, h100:4, gpu-6GiB, cpu-16GiB."
+        ),
     ] = "auto",
     mesh: shared.Mesh = None,
-    batch: Annotated[int | None, Option(metavar="N", help="Sequences at once. Default: the config's, or 1.")] = None,
+    batch: Annotated[
+        int | None, shared.device_option(metavar="N", help="Sequences at once. Default: the config's, or 1.")
+    ] = None,
     context: shared.Context = None,
-    result_format: Annotated[Format, Option("--format", help="shell is for eval.")] = Format.text,
+    result_format: Annotated[Format, shared.output_option("--format", help="shell is for eval.")] = Format.text,
     output: Annotated[
-        Path | None, Option(metavar="FILE", help="Write the config, changed so that its own tool runs it here.")
+        Path | None,
+        shared.output_option(metavar="FILE", help="Write the config, changed so that its own tool runs it here."),
     ] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace the output file.")] = False,
-    verify: Annotated[bool, Option("--verify", help="Have Mesh TensorFlow run the layout.")] = False,
+    overwrite: Annotated[bool, shared.output_option("--overwrite", help="Replace the output file.")] = False,
+    verify: Annotated[bool, _original_option("--verify", help="Have Mesh TensorFlow run the layout.")] = False,
     for_command: Annotated[
-        str | None, Option(metavar="TEXT", help="Fail if this command of the original tool is known not to work.")
+        str | None,
+        _original_option(metavar="TEXT", help="Fail if this command of the original tool is known not to work."),
     ] = None,
+    quiet: shared.Quiet = False,
     verbose: shared.Verbose = False,
 ) -> None:
     """Choose a mesh, and rewrite a config for it."""

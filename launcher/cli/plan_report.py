@@ -6,16 +6,20 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.text import Text
 
+from launcher.cli.columns import hanging
 from launcher.cli.console import printable
-from launcher.devices.device import summarize
+from launcher.devices.device import Device, by_kind, summarize
 from launcher.legacy.mesh_tensorflow import MtfLayout
 from launcher.legacy.original_plan import OriginalPlan
-from launcher.mesh.planner import Candidate
+from launcher.mesh.memory import Memory
+from launcher.mesh.planner import Candidate, Plan, usable_bytes
 from launcher.preflight.planning import Planning
-from launcher.util.sizes import format_bytes
+from launcher.util.sizes import ceil_div, format_bytes
 
-_BAR_WIDTH = 30
-_MOST_BARS = 32
+_LABEL_WIDTH = 10
+_BAR_WIDTH = 20
+_LONGEST_EXCESS = 10
+_MOST_BARS = 8
 _MOST_RIVALS = 3
 _PARTS = {"weights": ("█", "blue"), "cache": ("▓", "cyan"), "activations": ("▒", "magenta"), "runtime": ("░", "white")}
 
@@ -29,11 +33,11 @@ def print_plan(planning: Planning, original: OriginalPlan) -> None:
         if number:
             console.print()
         for row in rows:
-            console.print(row)
+            console.print(hanging(console, row, _LABEL_WIDTH))
 
 
 def _row(label: str, *parts: str | tuple[str, str] | Text) -> Text:
-    return Text.assemble((label.ljust(10), "bold"), *parts)
+    return Text.assemble((label.ljust(_LABEL_WIDTH), "bold"), *parts)
 
 
 def _summary_rows(planning: Planning) -> Iterator[Text]:
@@ -47,20 +51,33 @@ def _summary_rows(planning: Planning) -> Iterator[Text]:
     yield _row("devices", printable(summarize(planning.devices)))
     style = "bold red" if planning.best.shortfall else "bold green"
     idle = len(planning.devices) - plan.mesh.size
-    yield _row("mesh", (str(plan.mesh), style), f", leaving {idle} idle" if idle else "")
+    yield _row("mesh", (str(plan.mesh), style), f" ({_mesh_in_words(plan)})", f", leaving {idle} idle" if idle else "")
+    if len(by_kind(planning.devices)) > 1:
+        yield _row("", printable(f"on {summarize(plan.devices)}, since a mesh takes cards of one kind"))
+
+
+def _mesh_in_words(plan: Plan) -> str:
+    replicas = "one replica" if plan.mesh.data == 1 else f"{plan.mesh.data} replicas"
+    if plan.mesh.model > 1:
+        return f"{replicas}{',' if plan.mesh.data == 1 else ', each'} split over {plan.mesh.model} devices"
+    return replicas
 
 
 def _memory_rows(best: Candidate) -> Iterator[Text]:
-    """A bar for each device, and their legend."""
+    """One bar for the devices that have as much room as each other, the fullest first, and the bars' legend."""
     plan = best.plan
-    for place, device in enumerate(plan.devices[:_MOST_BARS]):
-        replica, shard = divmod(place, plan.mesh.model)
-        label = f"  data {replica}" if shard == 0 else ""
-        name = f"{_bracket(shard, plan.mesh.model)} model {shard:<3} {device.platform}:{device.index:<4}"
-        use = f" {format_bytes(best.memory.total)} of {format_bytes(device.free_bytes)}"
-        yield _row(label, name, _bar(best, device.free_bytes), use)
-    if plan.mesh.size > _MOST_BARS:
-        yield _row("", f"and {plan.mesh.size - _MOST_BARS} more that hold as much")
+    alike: dict[str, list[Device]] = {}
+    for device in sorted(plan.devices, key=lambda device: device.free_bytes):
+        alike.setdefault(format_bytes(usable_bytes(device.free_bytes)), []).append(device)
+    groups = list(alike.values())
+    names = [_names(devices) for devices in groups[:_MOST_BARS]]
+    for name, devices in zip(names, groups, strict=False):
+        room = usable_bytes(devices[0].free_bytes)
+        label = "memory" if devices is groups[0] else ""
+        use = _use(best.memory.total, room, len(devices))
+        yield _row(label, name.ljust(max(map(len, names)) + 2), _bar(best.memory, room), " ", use)
+    if left_out := sum(map(len, groups[_MOST_BARS:])):
+        yield _row("", f"and {left_out} more with more room")
     legend = [Text.assemble(_PARTS[name], f" {name} {format_bytes(size)}") for name, size in vars(best.memory).items()]
     yield _row("", Text("  ").join(legend))
     if plan.draft_model_bytes:
@@ -70,13 +87,20 @@ def _memory_rows(best: Candidate) -> Iterator[Text]:
         yield _row("", f"the host needs {format_bytes(peak)} while loading")
 
 
-def _bracket(shard: int, shards: int) -> str:
-    """A shard's piece of the bracket that joins the devices of one replica."""
-    if shards == 1:
-        return "─"
-    if shard == 0:
-        return "┌"
-    return "└" if shard == shards - 1 else "│"
+def _names(devices: list[Device]) -> str:
+    """Devices as gpu:0,2 or, for a longer run of numbers, as tpu:0 to tpu:7."""
+    platform = devices[0].platform
+    indices = sorted(device.index for device in devices)
+    if len(indices) > 2 and indices[-1] - indices[0] == len(indices) - 1:
+        return f"{platform}:{indices[0]} to {platform}:{indices[-1]}"
+    return f"{platform}:{','.join(map(str, indices))}"
+
+
+def _use(need: int, room: int, devices: int) -> Text:
+    use = Text(f"{format_bytes(need)} of {format_bytes(room)}{' each' if devices > 1 else ''}")
+    if need > room:
+        use.append(f": {format_bytes(need - room)} too much", "bold red")
+    return use
 
 
 def _reason_rows(candidates: list[Candidate]) -> Iterator[Text]:
@@ -110,16 +134,18 @@ def print_difference(before: str, after: str, *, to_stdout: bool) -> None:
             console.print(Text(printable(line), "green" if line.startswith("+") else "red"))
 
 
-def _bar(candidate: Candidate, free_bytes: int) -> Text:
-    bar = Text()
+def _bar(memory: Memory, room: int) -> Text:
+    """A device's room between brackets, filled by the parts. What does not fit sticks out on the right."""
+    cells = Text()
     held = 0
-    for name, size in vars(candidate.memory).items():
+    for name, size in vars(memory).items():
         held += size
         character, colour = _PARTS[name]
-        cells = max(1, round(_BAR_WIDTH * held / max(free_bytes, candidate.memory.total)))
-        bar.append(character * (cells - len(bar)), "red" if candidate.shortfall else colour)
-    bar.append("·" * (_BAR_WIDTH - len(bar)), "dim")
-    return bar
+        filled = min(_BAR_WIDTH, max(1, round(_BAR_WIDTH * held / max(room, 1))))
+        cells.append(character * (filled - len(cells)), colour)
+    cells.append("·" * (_BAR_WIDTH - len(cells)), "dim")
+    excess = ceil_div(_BAR_WIDTH * max(0, memory.total - room), max(room, 1))
+    return Text.assemble("[", cells, "]", ("!" * min(excess, _LONGEST_EXCESS), "bold red"))
 
 
 def _reason(candidates: list[Candidate]) -> str:

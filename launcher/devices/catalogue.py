@@ -81,13 +81,19 @@ _OTHERS = {
 }
 
 _TPU_NAME = rf"(?:tpu-?)?(?P<model>{'|'.join(_TPUS)})-(?P<cores>[0-9]{{1,5}})"
-_GPU_NAME = (
-    rf"(?P<model>{'|'.join(_GPUS)}|gpu)"
-    r"(?:-(?P<size>[0-9]{1,4}(?:\.[0-9]{1,3})?)(?P<unit>gib|gb))?"
-    r"(?::(?P<count>[0-9]{1,5}))?"
-)
+_SIZE = r"-(?P<size>[0-9]{1,4}(?:\.[0-9]{1,3})?)(?P<unit>gib|gb)"
+_GPU_NAME = rf"(?P<model>{'|'.join(_GPUS)}|gpu)(?:{_SIZE})?(?::(?P<count>[0-9]{{1,5}}))?"
+_CPU_NAME = rf"cpu{_SIZE}"
 _UNITS = {"gib": 2**30, "gb": 10**9}
 _GPUS_PER_HOST = 8
+_DEVICES_IN_A_CUBE = 64  # large slices are made of cubes of 4 x 4 x 4 chips
+
+KNOWN_HARDWARE = (
+    f"the cards {', '.join(_GPUS)}, as in h100:4 or a100-80GiB:2\n"
+    "  any other card by its memory, as in gpu-48GiB:2\n"
+    f"  the TPUs {', '.join(_TPUS)}, as in tpu-v3-8\n"
+    "  a CPU by its memory, as in cpu-16GiB"
+)
 
 
 def speed_of(device: Device) -> Speed:
@@ -102,18 +108,24 @@ def speed_of(device: Device) -> Speed:
 
 
 def named_hardware(text: str) -> tuple[Device, ...] | None:
-    """The devices of tpu-v3-8, h100:4, a100-80GiB:2 or gpu-6GiB:1; None for a name of another form."""
+    """The devices of tpu-v3-8, h100:4, a100-80GiB:2, gpu-6GiB:1 or cpu-16GiB; None for a name of another form."""
     word = text.lower().replace(" ", "").replace("v5litepod", "v5e")
     if name := re.fullmatch(_TPU_NAME, word):
         return _tpu_slice(text, name)
     if name := re.fullmatch(_GPU_NAME, word):
         return _cards(text, name)
+    if name := re.fullmatch(_CPU_NAME, word):
+        memory = _memory_bytes(text, name)
+        return (Device("cpu", "CPU", memory, memory),)
     return None
 
 
 def _tpu_slice(text: str, name: re.Match[str]) -> tuple[Device, ...]:
     model = _TPUS[name["model"]]
     count = _checked_count(text, int(name["cores"]) / model.cores_per_device)
+    if count.bit_count() > 1 and count % _DEVICES_IN_A_CUBE:
+        rule = f"a slice has 1, 2, 4, 8, ... or a multiple of {_DEVICES_IN_A_CUBE}"
+        raise InputError(Option("devices"), f" {brief(text)} is {count} devices, but {rule}.")
     memory = next(each.memory_bytes for each in GENERATIONS.values() if each.kind == model.kind)
     is_single_host = name["model"] in ("v5e", "v6e") and count <= 8
     per_host = count if is_single_host else model.devices_per_host
@@ -122,7 +134,7 @@ def _tpu_slice(text: str, name: re.Match[str]) -> tuple[Device, ...]:
 
 def _cards(text: str, name: re.Match[str]) -> tuple[Device, ...] | None:
     if name["size"]:
-        memory = int(float(name["size"]) * _UNITS[name["unit"]])
+        memory = _memory_bytes(text, name)
     elif name["model"] in _GPUS:
         memory = _GPUS[name["model"]].gib << 30
     else:  # plain gpu and gpu:1 mean this machine's cards
@@ -130,6 +142,13 @@ def _cards(text: str, name: re.Match[str]) -> tuple[Device, ...] | None:
     count = _checked_count(text, int(name["count"] or 1))
     kind = name["model"].upper()
     return tuple(Device("cuda", kind, memory, memory, index, index // _GPUS_PER_HOST) for index in range(count))
+
+
+def _memory_bytes(text: str, name: re.Match[str]) -> int:
+    memory = int(float(name["size"]) * _UNITS[name["unit"]])
+    if not memory:
+        raise InputError(Option("devices"), f" {brief(text)} has no memory. Give a size above 0.")
+    return memory
 
 
 def _checked_count(text: str, count: float) -> int:

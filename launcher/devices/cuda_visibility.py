@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+Users = tuple[tuple[int, int | None], ...]  # each other process's pid, and its bytes if known
+
 
 @dataclass(frozen=True)
 class Card:
@@ -15,7 +17,7 @@ class Card:
     free_bytes: int
     capability: tuple[int, int]
     speed: int = 0  # cores times clock, to compare cards
-    users: tuple[tuple[int, int | None], ...] = ()  # each other process's pid, and its bytes if known
+    users: Users = ()
     exclusive: bool = False  # to one process
     prohibited: bool = False
     instances: tuple["Card", ...] | None = None  # None unless MIG is on

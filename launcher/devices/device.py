@@ -19,6 +19,7 @@ class Device:
     free_bytes: int
     index: int = 0  # among the visible devices of its backend
     host: int = 0
+    uuid: str = ""  # a card's, the same in every process that sees it
 
     @property
     def platform(self) -> Platform:
@@ -28,6 +29,14 @@ class Device:
     def is_shared(self) -> bool:
         """Whether so little of its memory is free that it is someone else's too."""
         return self.free_bytes < _SHARED_BELOW * self.memory_bytes
+
+
+def by_kind(devices: Iterable[Device]) -> dict[str, list[Device]]:
+    """The devices of each kind. XLA runs a program only on cards of the name that it was compiled for."""
+    groups: dict[str, list[Device]] = {}
+    for device in devices:
+        groups.setdefault(device.kind, []).append(device)
+    return groups
 
 
 def summarize(devices: Iterable[Device]) -> str:

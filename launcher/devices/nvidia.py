@@ -1,13 +1,11 @@
-"""NVIDIA cards, through NVML, which starts no CUDA context."""
+"""NVIDIA's driver and cards, and the CUDA wheels that suit them."""
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
-from launcher.devices.cpu import memory_limits
 from launcher.devices.cuda_visibility import Card, visible_cards
 from launcher.devices.device import Device
+from launcher.devices.nvml import optional, read_cards
 from launcher.devices.sysroot import pci_devices, read, system_path
 
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
@@ -16,12 +14,17 @@ _NODES = ("/dev/nvidia0", "/dev/nvidiactl", "/dev/dxg")  # JAX tries CUDA only i
 
 @dataclass(frozen=True)
 class CudaWheel:
-    name: str  # the extra of jax
+    major: int
     least_capability: tuple[int, int]
     least_driver: int
 
+    @property
+    def name(self) -> str:
+        """The extra of jax."""
+        return f"cuda{self.major}"
 
-WHEELS = (CudaWheel("cuda13", (7, 5), 580), CudaWheel("cuda12", (5, 2), 525))
+
+WHEELS = (CudaWheel(13, (7, 5), 580), CudaWheel(12, (5, 2), 525))
 
 
 @dataclass(frozen=True)
@@ -29,12 +32,14 @@ class Nvidia:
     on_bus: int = 0
     has_nodes: bool = False
     driver: str = ""
+    cuda_major: int = 0  # of the libcuda that loads, which a forward-compatibility package makes newer than the driver
     cards: tuple[Card, ...] = ()
+    failures: tuple[str, ...] = ()  # a line for each card that does not answer
     error: str | None = None  # NVML's
 
     @property
     def present(self) -> bool:
-        return bool(self.on_bus or self.cards or self.error)
+        return bool(self.on_bus or self.cards or self.failures or self.error)
 
     @property
     def visible(self) -> tuple[Card, ...]:
@@ -44,7 +49,7 @@ class Nvidia:
     def devices(self) -> tuple[Device, ...]:
         """The visible cards, less those that no JAX supports, such as an old one kept for the display."""
         return tuple(
-            Device("cuda", card.name, card.memory_bytes, card.free_bytes, index)
+            Device("cuda", card.name, card.memory_bytes, card.free_bytes, index, uuid=card.uuid)
             for index, card in enumerate(self.visible)
             if card.capability >= WHEELS[-1].least_capability
         )
@@ -53,8 +58,11 @@ class Nvidia:
     def suitable_wheels(self) -> list[CudaWheel]:
         """The CUDA wheels that suit the driver and every usable card, newest first."""
         capability = min((self.visible[device.index].capability for device in self.devices), default=(0, 0))
-        major = int(self.driver.partition(".")[0] or 0)
-        return [wheel for wheel in WHEELS if capability >= wheel.least_capability and major >= wheel.least_driver]
+        return [wheel for wheel in WHEELS if capability >= wheel.least_capability and self._drives(wheel)]
+
+    def _drives(self, wheel: CudaWheel) -> bool:
+        branch = int(self.driver.partition(".")[0] or 0)
+        return branch >= wheel.least_driver or self.cuda_major >= wheel.major
 
 
 def find_nvidia() -> Nvidia:
@@ -73,67 +81,11 @@ def find_nvidia() -> Nvidia:
             return found
         return replace(found, error=str(error))
     try:
-        count = nvml.nvmlDeviceGetCount()
-        handles = [_optional(nvml, nvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
-        cards = tuple(_read_card(nvml, handle) for handle in handles if handle is not None)
-        return replace(found, driver=nvml.nvmlSystemGetDriverVersion(), cards=cards)
+        cards, failures = read_cards(nvml)
+        driver = optional(nvml, nvml.nvmlSystemGetDriverVersion) or ""
+        library_version = optional(nvml, nvml.nvmlSystemGetCudaDriverVersion_v2) or 0  # 12040 is CUDA 12.4
+        return replace(found, driver=driver, cuda_major=library_version // 1000, cards=cards, failures=failures)
     except nvml.NVMLError as error:
         return replace(found, error=str(error))
     finally:
         nvml.nvmlShutdown()
-
-
-def _optional(nvml: Any, query: Callable[..., Any], *arguments: Any) -> Any:
-    """A query's answer, or None for what this card or driver lacks, or this container may not see."""
-    try:
-        return query(*arguments)
-    except (
-        nvml.NVMLError_NotSupported,
-        nvml.NVMLError_NoPermission,
-        nvml.NVMLError_NotFound,
-        nvml.NVMLError_FunctionNotFound,
-    ):
-        return None
-
-
-def _read_card(nvml: Any, handle: Any) -> Card:
-    mode = _optional(nvml, nvml.nvmlDeviceGetComputeMode, handle)
-    cores = _optional(nvml, nvml.nvmlDeviceGetNumGpuCores, handle) or 0
-    clock = _optional(nvml, nvml.nvmlDeviceGetMaxClockInfo, handle, nvml.NVML_CLOCK_SM) or 0
-    major, minor = nvml.nvmlDeviceGetCudaComputeCapability(handle)
-    card = Card(
-        **_read_identity_and_use(nvml, handle),
-        capability=(major, minor),
-        speed=cores * clock,
-        exclusive=mode == nvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
-        prohibited=mode == nvml.NVML_COMPUTEMODE_PROHIBITED,
-    )
-    mig = _optional(nvml, nvml.nvmlDeviceGetMigMode, handle)
-    if not mig or mig[0] != nvml.NVML_DEVICE_MIG_ENABLE:
-        return card
-    instances = []
-    for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
-        part = _optional(nvml, nvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, index)
-        if part is not None:
-            path = f"{nvml.nvmlDeviceGetGpuInstanceId(part)}/{nvml.nvmlDeviceGetComputeInstanceId(part)}"
-            instances.append(replace(card, **_read_identity_and_use(nvml, part), mig_path=f"MIG-{card.uuid}/{path}"))
-    return replace(card, instances=tuple(instances))
-
-
-def _read_identity_and_use(nvml: Any, handle: Any) -> dict[str, Any]:
-    try:
-        memory = nvml.nvmlDeviceGetMemoryInfo(handle)
-        total = memory.total
-        free = memory.free
-    except nvml.NVMLError_NoPermission:  # the parent of MIG instances, in a container
-        total = free = 0
-    except nvml.NVMLError_NotSupported:  # a card that shares the machine's memory
-        total, free = memory_limits()
-    running = _optional(nvml, nvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()
-    return {
-        "name": nvml.nvmlDeviceGetName(handle),
-        "uuid": nvml.nvmlDeviceGetUUID(handle),
-        "memory_bytes": total,
-        "free_bytes": free,
-        "users": tuple((user.pid, user.usedGpuMemory) for user in running if user.pid != os.getpid()),
-    }

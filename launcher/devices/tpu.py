@@ -46,7 +46,7 @@ class TpuChip:
 class Tpus:
     chips: tuple[TpuChip, ...]
     visible: tuple[TpuChip, ...]
-    bad_setting: str | None = None  # the variable that names chips which are not here
+    bad_setting: str | None = None  # the variable that names chips which are not here, or which form no box
 
     @property
     def devices(self) -> tuple[Device, ...]:
@@ -83,6 +83,14 @@ def bounds_size(text: str) -> int | None:
     return math.prod(int(side) for side in text.split(","))
 
 
+def is_box(count: int, total: int) -> bool:
+    """Whether the first `count` of a slice's `total` chips or devices are sure to fill a box of its grid.
+
+    JAX lays a mesh only on a box, and collectives among other sets of chips have been seen to hang.
+    """
+    return count == total or (count.bit_count() == 1 and total % count == 0)
+
+
 def _first_set(*names: str) -> str | None:
     return next((name for name in names if os.environ.get(name)), None)
 
@@ -96,12 +104,12 @@ def _apply_settings(chips: tuple[TpuChip, ...]) -> Tpus:
     if listing := _first_set("TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES"):
         named = os.environ[listing].replace(" ", "").split(",")
         by_name = {str(index): chip for index, chip in enumerate(chips)}
-        if len(set(named) & by_name.keys()) < len(named):
+        if len(set(named) & by_name.keys()) < len(named) or not is_box(len(named), len(chips)):
             return Tpus(chips, (), bad_setting=listing)
         return Tpus(chips, tuple(by_name[name] for name in named))
     if bounds := chip_bounds_setting():
         count = bounds_size(os.environ[bounds].replace(" ", ""))
-        if not count or count > len(chips):
+        if not count or not is_box(count, len(chips)):
             return Tpus(chips, (), bad_setting=bounds)
         return Tpus(chips, chips[:count])
     return Tpus(chips, chips)

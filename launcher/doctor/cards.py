@@ -8,7 +8,10 @@ from launcher.doctor.fixes import IF_YOURS
 from launcher.doctor.result import Result
 from launcher.util.sizes import format_bytes
 
-NO_CARDS_ON_PURPOSE = ("", "-1", "none", "nodevfiles")  # the last is Slurm's, for a job without GPUs
+NO_CARDS_ON_PURPOSE = ("", "-1", "none", "nodevfiles")  # the last is older Slurm's, for a job without GPUs
+NO_GPU_IN_JOB = Result(
+    "warn", "this Slurm job was given no GPU", "# ask for one: add --gpus 1 to srun, salloc or sbatch"
+)
 
 
 def is_available(card: Card) -> bool:

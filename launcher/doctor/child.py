@@ -38,6 +38,7 @@ def why_not_start_tpu(host: Host) -> str | None:
 def run_child(host: Host, arguments: list[str], seconds: float) -> Any:
     """The JSON that Python prints last with these arguments, or None at the deadline. A crash gives only `errors`."""
     environment = {**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    environment.pop("JAX_BACKEND_TARGET", None)  # newer JAX would call that address, which no run of ours does
     if host.devices[0].backend != "tpu":  # without these, an installed libtpu asks a metadata server for minutes
         environment |= {"TPU_SKIP_MDS_QUERY": "1", "TPU_LOAD_LIBRARY": "0"}
     pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

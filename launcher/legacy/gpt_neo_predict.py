@@ -2,13 +2,13 @@
 
 import logging
 import os
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from launcher.devices.host import Host
+from launcher.devices.request import DeviceRequest
 from launcher.errors import InputError, brief
 from launcher.mesh.shapes import Work
 from launcher.preflight.stages import Preflight
@@ -16,8 +16,6 @@ from launcher.sampling_params import SamplingParams
 from launcher.util.atomic_write import atomic_write
 
 log = logging.getLogger(__name__)
-
-_DEVICE_NAME = re.compile(r"/?(?:device:)?(?P<platform>cpu|gpu):(?P<index>[0-9]+)")
 
 
 def named_config(model: str) -> str:
@@ -32,20 +30,16 @@ def requested_devices(gpu_ids: list[str], tpu: str | None) -> str:
         return "tpu"
     if not gpu_ids:
         return "auto"
-    cards: list[str] = []
-    for name in gpu_ids:
-        device = _DEVICE_NAME.fullmatch(name.lower())
-        if device is None:
-            given = brief(" ".join(gpu_ids))
-            raise InputError(f"--gpu_ids is {given}. Name devices as in device:GPU:0, with spaces between.")
-        if device["platform"] == "gpu" and device["index"] not in cards:
-            cards.append(device["index"])
-    if not cards:
+    request = DeviceRequest.from_tensorflow(gpu_ids)
+    if request is None:
+        given = brief(" ".join(gpu_ids))
+        raise InputError(f"--gpu_ids is {given}. Name devices as in device:GPU:0, with spaces between.")
+    if request.gpu_indices is None:
         return "cpu"
     if not Host().accelerators:  # every recipe for the original says device:GPU:0, and it took the CPU too
         log.warning("this machine has no GPU: running on the CPU")
         return "cpu"
-    return f"gpu:{','.join(cards)}"
+    return f"gpu:{','.join(map(str, request.gpu_indices))}"
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from launcher.devices.cpu import cpu_devices
-from launcher.devices.device import Device
+from launcher.devices.device import Device, by_kind
 from launcher.devices.memory_cap import memory_caps
 from launcher.errors import DeviceError, Option, Part
 from launcher.mesh.planner import Candidate, Demand, rank_meshes
@@ -74,8 +74,10 @@ def _narrower_precisions(demand: Demand, devices: Sequence[Device]) -> Iterator[
 
 def _other_devices(demand: Demand, devices: Sequence[Device]) -> Iterator[_Remedy]:
     roomiest = max(devices, key=lambda device: device.free_bytes)
+    at_hand = len(by_kind(devices)[roomiest.kind])
     for count in _DEVICE_COUNTS:
-        if count > len(devices) and _fits(demand, [roomiest] * count):
+        is_sold = roomiest.platform != "tpu" or count.bit_count() == 1
+        if is_sold and count > at_hand and _fits(demand, [roomiest] * count):
             yield [f"more devices: {count} x {roomiest.kind}"]
             break
     if _fits(demand, cpu_devices()):

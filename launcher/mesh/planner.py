@@ -6,8 +6,9 @@ from functools import cached_property
 from itertools import groupby
 
 from launcher.devices.catalogue import Speed, speed_of
-from launcher.devices.device import Device, Platform
-from launcher.errors import DeviceError, Option
+from launcher.devices.device import Device, Platform, by_kind, summarize
+from launcher.devices.tpu import is_box
+from launcher.errors import DeviceError, Option, Part
 from launcher.mesh.axes import MeshShape
 from launcher.mesh.memory import Footprint, Memory, runtime_bytes
 from launcher.mesh.shapes import ACCELERATOR_PREFILL_ROWS, FEWEST_PREFILL_ROWS, PREFILL_ROWS, Work, WorkShape
@@ -20,6 +21,7 @@ _USABLE_MEMORY = 0.95  # the rest is for what the estimate misses
 _WORTH_MORE_DEVICES = 1.05  # the estimate cannot tell smaller gains
 # Bytes of weights. Fewer stay in the processor's caches, or take less than a dispatch.
 _WORTH_A_DRAFT_MODEL = 100_000_000
+_OR_PLANNED: tuple[Part, ...] = ("Use another mesh, or leave ", Option("mesh"), " out.")
 
 
 @dataclass(frozen=True)
@@ -174,10 +176,23 @@ def _estimate(plan: Plan) -> Candidate:
 
 
 def _legal_plans(demand: Demand, devices: Sequence[Device], every_device: bool) -> Iterator[Plan]:
+    groups = [devices]
+    if devices[0].platform == "gpu" and not every_device:  # processes are dealt like cards when they join
+        groups = list(by_kind(devices).values())
+    if asked := demand.mesh:
+        _require_devices(asked, devices, every_device)
+        groups = [group for group in groups if len(group) >= asked.size]
+        if not groups:
+            rule = f" needs {asked.size} cards of one kind, since XLA runs a program on only one"
+            raise DeviceError(Option("mesh", str(asked)), f"{rule}, but these are {summarize(devices)}. ", *_OR_PLANNED)
+    for group in groups:
+        yield from _plans_on(demand, group, every_device)
+
+
+def _plans_on(demand: Demand, devices: Sequence[Device], every_device: bool) -> Iterator[Plan]:
+    """The legal plans on devices that can all share a mesh."""
     count = len(devices)
     asked = demand.mesh
-    if asked:
-        _require_devices(asked, count, every_device)
     platform = devices[0].platform
     by_host = sorted(devices, key=lambda device: (device.host, -device.free_bytes))
     hosts = [list(own) for _, own in groupby(by_host, key=lambda device: device.host)]
@@ -191,14 +206,24 @@ def _legal_plans(demand: Demand, devices: Sequence[Device], every_device: bool) 
     for width in widths:
         within_hosts = _replicas(hosts, width)
         anywhere = _replicas([by_host], width)
-        replica_counts = [asked.data] if asked else _useful_replica_counts(demand, len(anywhere), every_device)
-        for data in replica_counts:
-            if every_device and data * width < count:
-                continue
+        legal = [data for data in range(1, len(anywhere) + 1) if _is_legal(data * width, devices, every_device)]
+        for data in [asked.data] if asked else _useful_replica_counts(demand, legal):
             across_hosts = data > len(within_hosts)
             replicas = anywhere if across_hosts else within_hosts
-            budget = int(_USABLE_MEMORY * replicas[data - 1].free_bytes)
+            budget = usable_bytes(replicas[data - 1].free_bytes)
             yield Plan(demand, MeshShape(data, width), replicas, platform, budget, runtime, speed, across_hosts)
+
+
+def usable_bytes(free_bytes: int) -> int:
+    """The part of a device's free memory that a plan may count on."""
+    return int(_USABLE_MEMORY * free_bytes)
+
+
+def _is_legal(size: int, devices: Sequence[Device], every_device: bool) -> bool:
+    """Whether a mesh may take so many of these devices."""
+    if every_device:
+        return size == len(devices)
+    return devices[0].platform != "tpu" or is_box(size, len(devices))
 
 
 def _linked_widths(platform: Platform, count: int, widest: int) -> list[int]:
@@ -213,8 +238,9 @@ def _linked_widths(platform: Platform, count: int, widest: int) -> list[int]:
     return [width for width in widths if width.bit_count() == 1 and count % width == 0]
 
 
-def _require_devices(mesh: MeshShape, count: int, every_device: bool) -> None:
-    """Refuses a mesh that the user asked for, if `count` devices cannot make it."""
+def _require_devices(mesh: MeshShape, devices: Sequence[Device], every_device: bool) -> None:
+    """Refuses a mesh that the user asked for, if these devices cannot make it."""
+    count = len(devices)
     if mesh.size > count or (every_device and mesh.size < count):
         rule = "The processes of one run use all their devices" if every_device else "Use a smaller mesh"
         raise DeviceError(
@@ -224,6 +250,11 @@ def _require_devices(mesh: MeshShape, count: int, every_device: bool) -> None:
             " out. ",
             Option("devices", f"cpu:{mesh.size}"),
             " tries it on virtual devices.",
+        )
+    if not _is_legal(mesh.size, devices, every_device):
+        rule = "JAX needs a box of the chips' grid: 1, 2, 4, 8, ... devices, or all"
+        raise DeviceError(
+            Option("mesh", str(mesh)), f" takes {mesh.size} of the TPU's {count} devices, but {rule}. ", *_OR_PLANNED
         )
 
 
@@ -243,12 +274,12 @@ def _replicas(hosts: list[list[Device]], width: int) -> list[Replica]:
     return sorted(replicas, key=lambda replica: -replica.free_bytes)
 
 
-def _useful_replica_counts(demand: Demand, most: int, every_device: bool) -> list[int]:
-    """The fewest replicas that give each possible number of sequences on a replica."""
-    if every_device:
-        return [most]
+def _useful_replica_counts(demand: Demand, legal: list[int]) -> list[int]:
+    """Of the legal numbers of replicas, the fewest that give each possible number of sequences on a replica."""
     sequences = demand.work.sequences
     if demand.batch:
         sequences = min(sequences, demand.batch)
-    loads = {ceil_div(sequences, data) for data in range(1, min(most, sequences) + 1)}
-    return sorted({ceil_div(sequences, load) for load in loads})
+    fewest_by_load: dict[int, int] = {}
+    for data in legal:
+        fewest_by_load.setdefault(ceil_div(sequences, data), data)
+    return list(fewest_by_load.values())

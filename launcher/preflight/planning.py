@@ -5,11 +5,12 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from launcher.devices.catalogue import named_hardware
+from launcher.devices.catalogue import KNOWN_HARDWARE, named_hardware
 from launcher.devices.device import Device
 from launcher.devices.host import Host
 from launcher.devices.request import DeviceRequest
 from launcher.doctor.gate import admit
+from launcher.errors import Given, InputError
 from launcher.mesh.fit import does_not_fit
 from launcher.mesh.planner import Candidate, rank_meshes
 from launcher.mesh.shapes import Work
@@ -26,9 +27,17 @@ class Planning:
 
     @cached_property
     def devices(self) -> tuple[Device, ...]:
-        if elsewhere := named_hardware(self.preflight.run.devices):
+        name = self.preflight.run.devices
+        if elsewhere := named_hardware(name):
             return elsewhere
-        admission = admit(Host(), DeviceRequest.parse(self.preflight.run.devices), to_run=False)
+        request = DeviceRequest.recognise(name)
+        if request is None:
+            raise InputError(
+                Given("devices", name),
+                ", which names no devices. For this machine, use auto, cpu, cpu:8, gpu, gpu:0,1 or tpu. For another:"
+                f"\n  {KNOWN_HARDWARE}",
+            )
+        admission = admit(Host(), request, to_run=False)
         for notice in admission.notices:
             log.warning("%s", notice)
         return admission.devices

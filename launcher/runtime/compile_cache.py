@@ -63,6 +63,7 @@ def _turn_on_jax_cache() -> None:
     if settings["jax_compilation_cache_max_size"] == _UNBOUNDED and "JAX_COMPILATION_CACHE_MAX_SIZE" not in os.environ:
         jax.config.update("jax_compilation_cache_max_size", _JAX_CACHE_BYTES)
     jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax_internals.drop_unreadable_entries(folder)
 
 
 def _compile_with_own_cache(

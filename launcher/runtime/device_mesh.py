@@ -24,6 +24,6 @@ def device_grid(devices: list[Any], shape: MeshShape) -> np.ndarray:
         try:
             return jax_internals.along_links(sorted(devices, key=lambda device: device.id), sizes)
         except (AssertionError, NotImplementedError, ValueError) as error:
-            # Such as six cores of eight. Neighbours by number are then the best guess at neighbours by link.
-            log.debug("the devices of %s are no box of the slice, and keep their order: %s", shape, error)
+            log.warning("JAX cannot lay %s along the TPU's links, so the run may be slow or hang", shape)
+            log.debug("the devices keep their order: %s", error)
     return np.array(devices).reshape(sizes)

@@ -7,8 +7,11 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from launcher.devices.cluster import find_tpu_slice
 from launcher.devices.device import Device
+from launcher.devices.nvml import UNNAMED
 from launcher.devices.sysroot import sysroot
+from launcher.devices.tpu import chip_bounds_setting
 from launcher.doctor.gate import ON_THE_CPU
 from launcher.errors import DeviceError
 from launcher.runtime.kernels import uses_cpu_kernels
@@ -18,6 +21,7 @@ from launcher.runtime.process_group import ProcessGroup
 log = logging.getLogger(__name__)
 
 _MARGIN = 1.2  # for workspaces and fragmentation
+_CHIPS_OF_A_SLICES_HOST = "2,2,1"
 
 
 def start_devices(devices: Sequence[Device], need_bytes: int | None, group: ProcessGroup) -> list[Any]:
@@ -30,6 +34,8 @@ def start_devices(devices: Sequence[Device], need_bytes: int | None, group: Proc
     if is_ours:
         for name, value in runtime_settings(devices, need_bytes).items():
             os.environ.setdefault(name, value)
+        if backend == "tpu" and group.cluster is None:
+            os.environ.update(settings_to_leave_slice())
     import jax
 
     from launcher.runtime import jax_internals
@@ -39,19 +45,20 @@ def start_devices(devices: Sequence[Device], need_bytes: int | None, group: Proc
         # Naming the backend makes JAX raise its error, where it would otherwise take the CPU.
         jax.config.update("jax_platforms", "cpu" if backend == "cpu" else f"{backend},cpu")
         jax.config.update("jax_cpu_enable_async_dispatch", len(devices) > 1)
-        if first.platform == "gpu":  # leaves no context on the cards that we do not use
-            jax.config.update(f"jax_{backend}_visible_devices", ",".join(str(each.index) for each in devices))
     if backend == "cpu" and len(devices) > max(1, jax_internals.config_values()["jax_num_cpu_devices"]):
         with contextlib.suppress(RuntimeError):  # JAX has started: `_confirmed` says so if it matters
             jax.config.update("jax_num_cpu_devices", len(devices))
-    if group.cluster and not jax.distributed.is_initialized():
-        group.join(tuple(devices))
+    must_join = group.cluster is not None and not jax.distributed.is_initialized()
+    if must_join:
+        devices = group.join(devices)
+    if first.platform == "gpu" and (is_ours or must_join):  # leaves no context on the cards that we do not use
+        jax.config.update(f"jax_{backend}_visible_devices", ",".join(str(each.index) for each in devices))
     try:
         started = jax.local_devices(backend=backend)
     except (RuntimeError, AssertionError) as error:
         way_on = () if backend == "cpu" else (" ", *ON_THE_CPU)
         raise DeviceError(f"JAX cannot start on {backend}: {error}\n`launch doctor` may say why.", *way_on) from error
-    if group.cluster and first.platform == "gpu":  # JAX may have dealt this process only some of the cards
+    if group.cluster and first.platform == "gpu":  # a group that was joined earlier has its cards already
         dealt = {each.local_hardware_id for each in started}
         devices = [device for device in devices if device.index in dealt] or devices
     return _confirmed(devices, started)
@@ -74,6 +81,17 @@ def runtime_settings(devices: Sequence[Device], need_bytes: int | None) -> dict[
     return settings
 
 
+def settings_to_leave_slice() -> dict[str, str]:
+    """The environment in which one host of a slice starts its own chips. Otherwise libtpu waits for the others."""
+    tpu_slice = find_tpu_slice()
+    if tpu_slice is None or tpu_slice.processes == 1:
+        return {}
+    settings = {"TPU_PROCESS_BOUNDS": "1,1,1", "TPU_HOST_BOUNDS": "1,1,1"}
+    own_bounds = chip_bounds_setting()
+    settings["TPU_CHIPS_PER_PROCESS_BOUNDS"] = os.environ[own_bounds] if own_bounds else _CHIPS_OF_A_SLICES_HOST
+    return settings
+
+
 def _confirmed(devices: Sequence[Device], started: list[Any]) -> list[Any]:
     """The started devices that match the planned ones, in order."""
     platform = devices[0].platform
@@ -89,7 +107,8 @@ def _confirmed(devices: Sequence[Device], started: list[Any]) -> list[Any]:
         )
     for device, each in zip(devices, found, strict=True):
         # Only CUDA knows which of several unlike cards it calls the fastest.
-        if device.backend == "cuda" and each and each.device_kind != device.kind:
+        has_name = device.backend == "cuda" and not device.kind.startswith(UNNAMED)
+        if has_name and each and each.device_kind != device.kind:
             log.warning(
                 "gpu:%d was planned as the %s, but JAX calls it %s. If those differ, set CUDA_DEVICE_ORDER=PCI_BUS_ID",
                 device.index,

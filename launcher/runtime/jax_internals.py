@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -37,6 +38,25 @@ def load_executable(stored: bytes, devices: Sequence[Any]) -> jax.stages.Compile
     return program
 
 
+def drop_unreadable_entries(folder: Path) -> None:
+    """Has JAX's cache in this folder replace an entry that does not load. JAX would keep it, and compile every time."""
+    from jax._src import compilation_cache
+
+    read = compilation_cache.get_executable_and_time
+
+    def read_or_drop(key: str, *arguments: Any, **options: Any) -> Any:
+        try:
+            return read(key, *arguments, **options)
+        except Exception:  # decompressing and loading can raise anything
+            entry = folder / f"{key}-cache"
+            if not entry.exists():  # the host program has moved the cache since
+                raise
+            entry.unlink(missing_ok=True)
+            return None, None
+
+    compilation_cache.get_executable_and_time = read_or_drop  # type: ignore[assignment]
+
+
 def along_links(devices: Sequence[Any], shape: tuple[int, ...]) -> np.ndarray:
     """A box of a TPU slice's devices as an array of this shape, whose last axis gets the best links."""
     from jax.experimental.mesh_utils import create_device_mesh
@@ -56,6 +76,17 @@ def coordinator_address() -> str:
     from jax._src import distributed
 
     return str(distributed.global_state.coordinator_address)
+
+
+def exchange(topic: str, text: str, process_id: int, processes: int, seconds: float) -> list[str]:
+    """Every process's text, by way of the coordinator. Unlike a collective, it works before the backend starts."""
+    from jax._src import distributed
+
+    client = distributed.global_state.client
+    assert client is not None
+    client.key_value_set(f"launch/{topic}/{process_id}", text)
+    milliseconds = int(1000 * seconds)
+    return [client.blocking_key_value_get(f"launch/{topic}/{number}", milliseconds) for number in range(processes)]
 
 
 def set_gloo_address(address: str) -> None:

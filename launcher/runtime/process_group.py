@@ -9,8 +9,8 @@ import os
 import socket
 import sys
 import threading
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,10 @@ import numpy as np
 from launcher.devices.cluster import TPU_SLICE, Cluster, find_cluster
 from launcher.devices.device import Device
 from launcher.devices.host import Host
-from launcher.errors import DeviceError, Option
+from launcher.devices.request import DeviceRequest
+from launcher.errors import DeviceError, InputError, Option, Part
 from launcher.options import RunOptions
+from launcher.runtime.card_assignment import assign_cards
 from launcher.util.validation import seconds_setting
 
 log = logging.getLogger(__name__)
@@ -28,6 +30,7 @@ _JOIN_SECONDS = 120
 _SILENCE_SECONDS = 30
 _WORDS_OF_LOST_CONTACT = ("Gloo", "NCCL", "UNAVAILABLE", "DEADLINE")
 _SHORTEST_MESSAGE = 4095  # bytes. Lengths are powers of 2, since each compiles once.
+_ALL_THREE: tuple[Part, ...] = (Option("coordinator"), ", ", Option("processes"), " and ", Option("process_id"))
 
 
 @dataclass(frozen=True)
@@ -36,47 +39,28 @@ class ProcessGroup:
 
     @classmethod
     def of(cls, run: RunOptions) -> "ProcessGroup":
-        """The group that the options name, or else Slurm's, Open MPI's or a TPU slice's settings."""
-        if run.processes is not None:
-            return cls(Cluster("run", run.processes, run.process_id, run.coordinator) if run.processes > 1 else None)
-        found = find_cluster()
-        if found is None or found.processes == 1:
+        """The group that the options name. Slurm's, Open MPI's or a TPU slice's settings give what they leave out."""
+        if run.processes == 1:
             return cls()
-        if found.kind == TPU_SLICE and (run.devices not in ("auto", "tpu") or not Host().tpus.chips):
+        is_asked_for = (run.coordinator, run.processes, run.process_id) != (None, None, None)
+        cluster = _as_asked(run) if is_asked_for else _as_launched(run)
+        if cluster is None or cluster.processes == 1:
             return cls()
-        if found.process_id is None:
-            raise DeviceError(
-                f"this {found.kind} has {found.processes} processes, but nothing says which this one is. Give ",
-                Option("coordinator"),
-                ", ",
-                Option("processes"),
-                " and ",
-                Option("process_id"),
-                ".",
-            )
-        return cls(found)
+        _require_complete(cluster)
+        return cls(cluster)
 
     @property
     def is_first(self) -> bool:
         return self.cluster is None or self.cluster.process_id == 0
 
-    def join(self, devices: tuple[Device, ...]) -> None:
-        """Joins the other processes. Call it before JAX's backend starts."""
+    def join(self, devices: Sequence[Device]) -> Sequence[Device]:
+        """Joins the other processes, and returns this one's share of the devices. JAX's backend must not be started."""
         import jax
 
         cluster = self.cluster
         seconds = seconds_setting("LAUNCH_JOIN_SECONDS", _JOIN_SECONDS)
         assert cluster is not None
         log.info("joining as process %d of %d, within %g s", cluster.process_id, cluster.processes, seconds)
-        # Under Slurm and Open MPI, JAX deals each process one card, which is right only if they share a node.
-        alone_on_node = os.environ.get("SLURM_STEP_NUM_NODES") == str(cluster.processes)
-        takes_all = (
-            cluster.coordinator
-            or len(devices) == 1
-            or alone_on_node
-            or os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") == "1"
-        )
-        is_gpu = devices[0].platform == "gpu"
         jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
         # At its own deadline JAX aborts the process, with a page of its internals.
         watchdog = threading.Timer(seconds, _give_up, [cluster, seconds])
@@ -86,18 +70,21 @@ class ProcessGroup:
                 cluster.coordinator,
                 cluster.processes,
                 cluster.process_id,
-                local_device_ids=[device.index for device in devices] if is_gpu and takes_all else None,
+                # Only a TPU slice comes here without an address. JAX then asks the cloud's metadata server.
                 cluster_detection_method="deactivate" if cluster.coordinator else None,
                 initialization_timeout=int(seconds) + 30,
                 heartbeat_timeout_seconds=math.ceil(seconds_setting("LAUNCH_SILENCE_SECONDS", _SILENCE_SECONDS)),
                 coordinator_bind_address=cluster.coordinator if _is_literal(cluster.coordinator) else None,
             )
+            if devices[0].platform == "gpu":
+                devices = _own_cards(cluster, devices, seconds)
         except (RuntimeError, ValueError) as error:
             raise DeviceError(f"cannot join the other processes: {error}") from error
         finally:
             watchdog.cancel()
         if devices[0].platform == "cpu":
             _talk_on_the_coordinators_network()
+        return devices
 
     def gather(self, value: Any) -> list[Any]:
         """Every process's value, which must be JSON, in the order of their ids."""
@@ -127,6 +114,47 @@ class ProcessGroup:
                 raise
             cause = str(error).partition("\n")[0][:200]
             raise DeviceError(f"lost contact with another process of the run: see its own output. ({cause})") from error
+
+
+def _as_launched(run: RunOptions) -> Cluster | None:
+    found = find_cluster()
+    if found and found.kind == TPU_SLICE:  # every shell on its hosts has the settings, whatever it runs
+        may_use_tpu = DeviceRequest.parse(run.devices).platform in (None, "tpu")
+        return found if may_use_tpu and Host().tpus.chips else None
+    return found
+
+
+def _as_asked(run: RunOptions) -> Cluster:
+    if run.coordinator and run.processes and run.process_id is not None:
+        return Cluster("run", run.processes, run.process_id, run.coordinator)
+    found = find_cluster()
+    if found is None:
+        raise InputError(*_ALL_THREE, " belong together, outside Slurm, Open MPI and a TPU slice. Give all three.")
+    if run.processes not in (None, found.processes) or (run.process_id or 0) >= found.processes:
+        raise InputError(*_ALL_THREE, f" do not fit this {found.kind} of {found.processes}. Give all three, or none.")
+    process_id = found.process_id if run.process_id is None else run.process_id
+    return replace(found, process_id=process_id, coordinator=run.coordinator or found.coordinator)
+
+
+def _require_complete(cluster: Cluster) -> None:
+    problem = f"this {cluster.kind} has {cluster.processes} processes, but nothing says"
+    if cluster.process_id is None:
+        raise DeviceError(f"{problem} which this one is. Give ", Option("process_id"), ".")
+    if cluster.coordinator is None and cluster.kind != TPU_SLICE:
+        raise DeviceError(f"{problem} where the first one is. Give its HOST:PORT as ", Option("coordinator"), ".")
+
+
+def _own_cards(cluster: Cluster, cards: Sequence[Device], seconds: float) -> list[Device]:
+    """This process's cards. Only UUIDs tell who shares one, since a launcher may number each task's from 0."""
+    from launcher.runtime.jax_internals import exchange
+
+    assert cluster.process_id is not None
+    if listed := os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+        cards = [card for card in cards if str(card.index) in listed.replace(" ", "").split(",")]
+    own = json.dumps([asdict(card) for card in cards])
+    told = exchange("cards", own, cluster.process_id, cluster.processes, seconds)
+    visible = [[Device(**card) for card in json.loads(each)] for each in told]
+    return assign_cards(visible)[cluster.process_id]
 
 
 def _give_up(cluster: Cluster, seconds: float) -> None:

@@ -1,11 +1,16 @@
 """What `launch plan` prints, and the example of a run on a TPU pod."""
 
 import json
+import re
 import subprocess
 
 import pytest
+from typer.testing import CliRunner
 
+from launcher.cli.app import app
+from launcher.errors import InputError
 from tests.command import LAUNCH, ROOT, launch
+from tests.hosts import GIB, FakeCard, add_gpus
 from tests.opening import planning
 from tests.originals import GPT_J_6B, NEO_2_7B, write_json
 from tests.plans import plan_command
@@ -31,10 +36,35 @@ def test_neox_20b_fits_on_2_to_8_cards_that_are_each_too_small(devices):
     assert weights < best.memory.total * best.plan.mesh.model < 1.5 * weights
 
 
-def test_the_report_draws_each_device_and_gives_its_reason():
-    report = plan_command("--config", "gpt-j-6b", "--devices", "tpu-v3-8").stdout
-    assert report.count("█") > 8
-    assert all(words in report for words in ("data:1,model:8", "tpu:7", "fastest"))
+def bars(report):
+    return [line for line in report.splitlines() if "[█" in line]
+
+
+def test_the_report_draws_like_devices_once_and_gives_its_reason():
+    report = plan_command("--config", "gpt-j-6b", "--devices", "tpu-v3-32", "--mesh", "data:4,model:8").stdout
+    (bar,) = bars(report)
+    assert "tpu:0 to tpu:31" in bar and "·] " in bar
+    assert "4 replicas, each split over 8 devices" in report and "it was asked for" in report
+
+
+def test_an_overfull_bar_sticks_out_by_the_shortfall():
+    result = plan_command("--config", "gpt-j-6b", "--devices", "cpu-20GB", status=3)
+    (bar,) = bars(result.stdout)
+    need, excess = re.search(r"\]!{4,8} ([\d.]+) GB of 19.0 GB: ([\d.]+) GB too much", bar).groups()
+    assert float(need) > 24.2  # the weights, in float32
+    assert float(excess) == pytest.approx(float(need) - 19, abs=0.1)
+    assert f"{excess} GB short" in result.stderr
+
+
+def test_cards_with_other_room_get_bars_of_their_own(host, monkeypatch):
+    add_gpus(host, monkeypatch, FakeCard("GPU-a"), FakeCard("GPU-b", users={1: 70 * GIB}), FakeCard("GPU-c"))
+    report = CliRunner().invoke(app, ["plan", "--config", "gpt-j-6b", "--mesh", "model:3"]).output
+    assert [re.search(r"gpu:\S+", bar)[0] for bar in bars(report)] == ["gpu:1", "gpu:0,2"]
+
+
+def test_an_unknown_card_gets_the_known_ones():
+    with pytest.raises(InputError, match=r"(?s)'a6000:2'.*t4, v100.*h200.*gpu-48GiB.*v5e.*cpu-16GiB"):
+        planning("gpt2", "a6000:2").require_fit()
 
 
 @pytest.mark.parametrize(

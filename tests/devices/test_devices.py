@@ -45,6 +45,8 @@ def test_each_tpu_generation(host, generation, kind, count, gib):
         ("TPU_CHIPS_PER_PROCESS_BOUNDS", "1,2,1", 4),
         ("TPU_CHIPS_PER_HOST_BOUNDS", "1,1,1", 2),
         ("TPU_VISIBLE_CHIPS", "4", 0),
+        ("TPU_VISIBLE_CHIPS", "0,1,2", 0),
+        ("TPU_CHIPS_PER_PROCESS_BOUNDS", "1,3,1", 0),
         ("TPU_CHIPS_PER_PROCESS_BOUNDS", "2,4,1", 0),
     ],
 )
@@ -110,6 +112,30 @@ def test_amd(host, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("settings", "cards"),
+    [
+        ({"CUDA": "2,0"}, {0: 3, 1: 1}),
+        ({"CUDA": "2,0", "HIP": "1"}, {0: 2}),
+        ({"CUDA": "1", "ROCR": "2,0"}, {0: 1}),
+        ({"ORDINAL": "1,2"}, {1: 2, 2: 3}),
+        ({"ORDINAL": "0", "CUDA": "1"}, {0: 2}),
+        ({"ORDINAL": "1,2", "ROCR": "1,2"}, {0: 2, 1: 3}),
+        ({"CUDA": "-1"}, {}),
+        ({"CUDA": "2", "ORDINAL": "2", "ROCR": "2"}, {}),  # Slurm's default, where no control group hides cards
+    ],
+)
+def test_the_variables_that_choose_amd_cards(host, monkeypatch, settings, cards):
+    """`cards` gives the GiB of each of HIP's numbers."""
+    host.add_amd(cards=3)
+    host.write("/dev/kfd")
+    monkeypatch.syspath_prepend(host.add_packages(jax_rocm7_plugin="0.10.2"))
+    for name, value in settings.items():
+        monkeypatch.setenv("GPU_DEVICE_ORDINAL" if name == "ORDINAL" else f"{name}_VISIBLE_DEVICES", value)
+    assert {device.index: device.memory_bytes // GIB for device in Host().amd.devices} == cards
+    assert checked("amd").fix == (None if cards else "unset CUDA_VISIBLE_DEVICES")
+
+
+@pytest.mark.parametrize(
     ("groups", "files"),
     [
         (
@@ -135,21 +161,3 @@ def test_container_limits(host, monkeypatch, groups, files):
     for name, content in files.items():
         host.write(f"/sys/fs/cgroup/{name}", content)
     assert (usable_cores(), memory_limits()) == (3, (4 * GIB, 3 * GIB))
-
-
-@pytest.mark.parametrize(
-    ("settings", "summary"),
-    [
-        (
-            {"SLURM_NTASKS": "4", "SLURM_PROCID": "2", "SLURM_STEP_NODELIST": "n[1-4]"},
-            "process 2 of 4 in this Slurm step",
-        ),
-        ({"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_RANK": "0"}, "process 0 of 2 in this Open MPI job"),
-        ({"TPU_PROCESS_BOUNDS": "2,2,1", "TPU_WORKER_ID": "3"}, "process 3 of 4 in this TPU slice"),
-        ({"SLURM_NTASKS": "4"}, "does not apply"),
-    ],
-)
-def test_clusters(host, monkeypatch, settings, summary):
-    for name, value in settings.items():
-        monkeypatch.setenv(name, value)
-    assert summary in checked("cluster").summary

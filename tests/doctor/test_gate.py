@@ -135,8 +135,29 @@ def test_libraries_that_shadow_the_wheels(host, gpus, monkeypatch):
     assert checked("gpu-libraries").status == "ok"
     host.write("/driver/libcusparse.so.11")
     assert checked("gpu-libraries").fix == "unset LD_LIBRARY_PATH"
+    compat = host.write("/compat/libcuda.so.1").parent
+    monkeypatch.setenv("LD_LIBRARY_PATH", f"{host.root}/driver:{compat}")
+    assert checked("gpu-libraries").fix == f"export LD_LIBRARY_PATH={compat}"
 
 
 def test_a_mac_gets_a_notice(host, monkeypatch):
     monkeypatch.setattr("sys.platform", "darwin")
     assert "Mac's GPU" in admitted().notices[0]
+
+
+@pytest.mark.parametrize("jax", [None, "0.4.38"])
+def test_an_intel_mac_is_told_that_no_jax_suits_it(host, monkeypatch, jax):
+    monkeypatch.setattr("sys.platform", "darwin")
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    monkeypatch.setattr("launcher.doctor.checks.versions.installed", {"jax": jax, "jaxlib": jax}.get)
+    with pytest.raises(DeviceError, match="Intel Mac") as refusal:
+        admitted()
+    assert "pip" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("name", ["JAX_BACKEND_TARGET", "COLAB_TPU_ADDR"])
+def test_old_colabs_remote_tpu(host, monkeypatch, name):
+    monkeypatch.delenv("JAX_NUM_CPU_DEVICES")
+    monkeypatch.setenv(name, "grpc://127.0.0.1:1")
+    result = checked("environment")
+    assert (result.status, result.fix) == ("warn", f"unset {name}")

@@ -7,6 +7,7 @@ import pytest
 
 from launcher.config.dialects import bundled_configs, read_config
 from launcher.devices.catalogue import named_hardware
+from launcher.errors import DeviceError
 from launcher.mesh.axes import MeshShape
 from launcher.mesh.memory import Footprint
 from launcher.mesh.planner import Demand, rank_meshes
@@ -51,7 +52,7 @@ def ranked(devices, precision="auto", stored_type="float32", mesh=None):
     spec = read_config(bundled_configs()["gpt-j-6b"]).spec
     footprint = Footprint(spec, defaultdict(lambda: 4 if stored_type == "float32" else 2), precision)
     demand = Demand(footprint, Work(16, 2), 128, 16, mesh, stored_type=stored_type)
-    return rank_meshes(demand, named_hardware(devices))
+    return rank_meshes(demand, named_hardware(devices) if isinstance(devices, str) else devices)
 
 
 @pytest.mark.parametrize(
@@ -62,8 +63,29 @@ def test_the_model_axis_fits_the_links(devices, widths):
     assert {each.plan.mesh.model for each in ranked(devices)} == widths
 
 
-def test_any_mesh_may_be_asked_for():
-    assert [each.plan.mesh for each in ranked("tpu-v3-8", mesh=MeshShape(1, 7))] == [MeshShape(1, 7)]
+def test_any_mesh_of_cards_may_be_asked_for():
+    assert [each.plan.mesh for each in ranked("t4:8", mesh=MeshShape(1, 7))] == [MeshShape(1, 7)]
+
+
+@pytest.mark.parametrize("mesh", [MeshShape(1, 3), MeshShape(3, 2), MeshShape(7, 1)], ids=str)
+def test_a_mesh_that_is_no_box_of_a_tpu_is_refused(mesh):
+    with pytest.raises(DeviceError, match=f"takes {mesh.size} of the TPU's 8 devices"):
+        ranked("tpu-v5e-8", mesh=mesh)
+
+
+def test_the_planner_takes_1_2_4_or_8_of_a_tpus_devices():
+    assert {each.plan.mesh.size for each in ranked("tpu-v5e-8")} == {1, 2, 4, 8}
+    assert {choice("gpt2", "tpu-v3-8", sequences).plan.mesh.size for sequences in (3, 6, 7, 192)} <= {1, 2, 4, 8}
+
+
+def test_unlike_cards_share_no_mesh():
+    names = ["NVIDIA T1000", "NVIDIA A100", "NVIDIA T1000", "NVIDIA T1000"]
+    cards = [replace(card, kind=name) for card, name in zip(named_hardware("t4:4"), names, strict=True)]
+    assert {len({card.kind for card in each.plan.devices}) for each in ranked(cards)} == {1}
+    assert [card.kind for card in choice("gpt2", cards).plan.devices] == ["NVIDIA A100"]
+    assert {card.kind for card in choice("gpt-j-6b", cards).plan.devices} == {"NVIDIA T1000"}  # it needs two
+    with pytest.raises(DeviceError, match=r"needs 4 cards of one kind.*3 x NVIDIA T1000, NVIDIA A100"):
+        ranked(cards, mesh=MeshShape(1, 4))
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,8 @@ def test_random_mesh_and_device_strings_are_refused_or_mean_what_they_say():
             if isinstance(result, MeshShape):
                 assert result.size > 0 and MeshShape.parse(str(result)) == result
             elif isinstance(result, DeviceRequest):
-                assert text.strip().replace(" ", "").startswith(result.platform) and result.cpu_count > 0
+                assert result.platform == next((word for word in ("gpu", "cpu", "tpu") if word in text), "gpu")
+                assert result.cpu_count > 0
             elif result is not None:
                 assert [device.index for device in result] == list(range(len(result))) != []
     assert {MeshShape, DeviceRequest, tuple} <= accepted

@@ -32,7 +32,10 @@ def hits_and_bound(root, **settings):
     return json.loads(launch(start=[sys.executable, "-c", AS_AN_ACCELERATOR], **settings).stdout)
 
 
-def test_an_accelerator_uses_jaxs_cache_in_a_private_bounded_folder(tmp_path):
+def test_an_accelerator_uses_jaxs_cache_in_a_private_bounded_folder_and_replaces_a_damaged_entry(tmp_path):
+    assert hits_and_bound(tmp_path) == [0, 2 << 30]
+    (entry,) = tmp_path.glob("jax/*-cache")
+    entry.write_bytes(entry.read_bytes()[:100])  # as a run leaves it that is killed while writing
     assert hits_and_bound(tmp_path) == [0, 2 << 30]
     assert hits_and_bound(tmp_path, JAX_COMPILATION_CACHE_MAX_SIZE=10**6) == [1, 10**6]
     assert [folder.name for folder in tmp_path.iterdir()] == ["jax"]

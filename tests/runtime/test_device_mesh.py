@@ -6,8 +6,10 @@ from itertools import product
 import numpy as np
 import pytest
 
+from launcher.devices.tpu import is_box
 from launcher.mesh.axes import MeshShape
 from launcher.runtime.device_mesh import device_grid
+from launcher.runtime.jax_internals import along_links
 
 pytestmark = pytest.mark.bounds
 
@@ -48,9 +50,30 @@ def test_each_replica_is_a_box_of_the_slice(width):
         assert sides.prod() == width
 
 
-def test_devices_that_are_no_box_keep_their_order():
-    devices = tpu_slice("TPU v4", (2, 2, 1))[:3]
-    assert device_grid(devices, MeshShape(1, 3)).tolist() == [devices]
+@pytest.mark.parametrize(
+    ("kind", "sides", "cores"),
+    [
+        ("TPU v3", (2, 2, 1), 2),
+        ("TPU v4", (2, 2, 1), 1),
+        ("TPU v5 lite", (2, 4, 1), 1),
+        ("TPU v6 lite", (4, 2, 1), 1),
+        ("TPU7x", (2, 2, 1), 2),
+    ],
+)
+def test_jax_lays_out_every_mesh_that_the_planner_allows_on_a_host(kind, sides, cores):
+    devices = tpu_slice(kind, sides, cores)
+    for data, model in product(range(1, 9), repeat=2):
+        if data * model <= len(devices) and is_box(data * model, len(devices)):
+            used = devices[: data * model]
+            assert set(along_links(used, (data, model)).flat) == set(used)
+
+
+@pytest.mark.parametrize(("sides", "count"), [((2, 4, 1), 3), ((4, 2, 1), 6), ((2, 4, 1), 7)])
+def test_jax_finds_no_box_in_3_6_or_7_chips(sides, count):
+    devices = tpu_slice("TPU v6 lite", sides)[:count]
+    with pytest.raises(AssertionError):
+        along_links(devices, (1, count))
+    assert device_grid(devices, MeshShape(1, count)).tolist() == [devices]
 
 
 def test_cards_keep_the_plans_order():

@@ -15,6 +15,8 @@ def check(host: Host) -> Result | None:
         return None
     place = "a process" if cluster.process_id is None else f"process {cluster.process_id}"
     summary = f"{place} of {cluster.processes} in this {cluster.kind}"
+    if cluster.processes > 1 and cluster.coordinator:
+        summary += f", whose first is at {cluster.coordinator}"
     proxies = [name for name in os.environ if name.lower().endswith(_PROXIES)]
     if cluster.processes > 1 and proxies:
         summary += "\nA proxy can keep the processes from joining."

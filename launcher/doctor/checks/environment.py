@@ -15,6 +15,9 @@ def check(host: Host) -> Result:
         problems["XLA_FLAGS"] = "splits the CPU into virtual devices"
     if os.environ.get("JAX_NUM_CPU_DEVICES", "1") != "1":
         problems["JAX_NUM_CPU_DEVICES"] = "splits the CPU into virtual devices"
+    for name in ("JAX_BACKEND_TARGET", "COLAB_TPU_ADDR"):
+        if os.environ.get(name):
+            problems[name] = "names a remote TPU, as on old Colab, but launch uses only this machine's devices"
     if os.environ.get("LAUNCH_KERNELS"):
         problems["LAUNCH_KERNELS"] = "can turn the fast CPU kernels off"
     if not problems:

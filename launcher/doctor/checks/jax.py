@@ -9,21 +9,12 @@ from typing import Any
 from launcher.devices.device import summarize
 from launcher.devices.host import Host
 from launcher.doctor.child import run_child, why_not_start_tpu
-from launcher.doctor.fixes import install_jax
+from launcher.doctor.fixes import clear_library_path, install_jax
 from launcher.doctor.result import Result
 from launcher.util.validation import seconds_setting
 
 _CHILD = Path(__file__).parent.parent / "probe_child.py"
 _DEFAULT_SECONDS = {"cpu": 20, "gpu": 30, "tpu": 60}
-# A pattern in the runtime's first error, and its cure. None stands for installing the plugin again.
-_CURES = {
-    r"Unable to load cu|Outdated \w+ installation": "unset LD_LIBRARY_PATH",
-    r"not compatible with the installed jaxlib": None,
-    r"CUDA_ERROR_NO_DEVICE": "unset CUDA_VISIBLE_DEVICES",
-    r"CUDA_ERROR_(UNKNOWN|SYSTEM_NOT_READY)|cuInit": "nvidia-smi  # the driver is broken or not ready: repair it",
-    r"XLA_FLAGS": "unset XLA_FLAGS",
-    r"already in use|resource busy|lockfile": "sudo lsof -w /dev/accel* /dev/vfio/*  # names the holder",
-}
 
 
 def check(host: Host) -> Result:
@@ -59,8 +50,17 @@ def _tally(counts: Counter[str]) -> str:
 
 def _cure(error: str, host: Host) -> str:
     reinstall = install_jax(host.jax_extra())
-    for pattern, cure in _CURES.items():
+    cures = {  # by a pattern in the runtime's first error
+        r"Unable to load cu|Outdated \w+ installation": clear_library_path(),
+        r"not compatible with the installed jaxlib": reinstall,
+        r"CUDA_ERROR_NO_DEVICE": "unset CUDA_VISIBLE_DEVICES",
+        r"COMPAT_NOT_SUPPORTED|SYSTEM_DRIVER_MISMATCH": "# cuda-compat does not suit here: take it off the path",
+        r"CUDA_ERROR_(UNKNOWN|SYSTEM_NOT_READY)|cuInit": "nvidia-smi  # the driver is broken or not ready: repair it",
+        r"XLA_FLAGS": "unset XLA_FLAGS",
+        r"already in use|resource busy|lockfile": "sudo lsof -w /dev/accel* /dev/vfio/*  # names the holder",
+    }
+    for pattern, cure in cures.items():
         if re.search(pattern, error):
-            return cure or reinstall
+            return cure
     steering = [name for name in ("JAX_PLATFORMS", "JAX_PLATFORM_NAME") if os.environ.get(name)]
     return f"unset {' '.join(steering)}" if steering else reinstall

@@ -16,7 +16,7 @@ def check(host: Host) -> Result | None:
         return None
     if name := tpus.bad_setting:
         summary = f"{name}={shlex.quote(os.environ[name])} does not fit the {len(tpus.chips)} TPU chips here"
-        return Result("fail", summary, f"unset {name}")
+        return Result("fail", f"{summary}: a process takes 1, 2, 4 or 8 of them", f"unset {name}")
     nodes = [chip.node for chip in tpus.visible]
     absent = [node or "a /dev/vfio node" for node in nodes if node is None or not system_path(node).exists()]
     if absent:

@@ -6,6 +6,7 @@ from packaging.specifiers import SpecifierSet
 
 from launcher.devices.host import Host
 from launcher.devices.packages import installed, requirement_of
+from launcher.doctor.checks.apple import NO_WHEELS, is_intel_mac
 from launcher.doctor.result import Result, Status
 from launcher.util.commands import pip
 from launcher.util.versions import describe_untested, install_tested, is_tested
@@ -16,6 +17,9 @@ _IF_UNTESTED: dict[str, Status] = {"jax": "fail", "llvmlite": "fail", "numba": "
 
 def check(_host: Host) -> Result:
     found = {name: installed(name) for name in ("jax", "jaxlib", "numba", "llvmlite", "tokenizers")}
+    has_jax = found["jax"] and found["jaxlib"] and is_tested("jax", found["jax"])
+    if not has_jax and is_intel_mac():  # no pip command could mend it
+        return NO_WHEELS
     if missing := [name for name, version in found.items() if version is None]:
         return Result("fail", f"not installed: {', '.join(missing)}", pip("install", *missing))
     versions = {name: str(version) for name, version in found.items()}

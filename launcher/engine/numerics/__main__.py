@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from launcher.devices.device import summarize
+from launcher.devices.device import by_kind, summarize
 from launcher.devices.host import Host
 from launcher.devices.request import DeviceRequest
 from launcher.doctor.gate import admit
@@ -19,8 +19,9 @@ from launcher.runtime.process_group import ProcessGroup
 
 
 def _examine() -> dict[str, Any]:
-    """The findings for each family, split over all this host's devices."""
-    found = admit(Host(), DeviceRequest()).devices
+    """The findings for each family, split over this host's devices of the kind that has the most memory."""
+    kinds = by_kind(admit(Host(), DeviceRequest()).devices).values()
+    found = max(kinds, key=lambda devices: sum(device.memory_bytes for device in devices))
     demand = tiny_demand(tiny_spec("gpt2", len(found)), "auto")
     plan = fitting_plan(replace(demand, mesh=MeshShape(model=len(found))), found).plan
     group = ProcessGroup()
