@@ -73,7 +73,8 @@ class ForkServer:
             # Its streams are pipes too, so that Python sets them up as it would the command's.
             pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
             server = subprocess.Popen(command, env=self._environment, pass_fds=[theirs.fileno()], **pipes)
-        atexit.register(server.kill)
+        atexit.register(server.wait)
+        atexit.register(server.kill)  # which runs first
         assert ours.recv(1), server.stderr.read().decode()
         return ours
 

@@ -52,7 +52,7 @@ def checkout(tmp_path):
 def test_the_script_installs_once_and_again_when_dependencies_change(checkout):
     root, run = checkout
     failed = run(status=1, PIP_ERROR="ERROR: no room")[0].stderr
-    assert "ERROR: no room\nerror: pip could not install" in failed
+    assert failed.index("ERROR: no room") < failed.index("error: pip could not install")
     result, installs = run()
     assert "unpacking 2 packages" in result.stderr
     assert "Downloading" not in failed + result.stderr

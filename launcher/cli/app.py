@@ -86,9 +86,21 @@ def _launch() -> None:
         if not sys.argv[1:]:  # the message is the help
             error.show()
             raise SystemExit(InputError.exit_status) from None
-        command = error.ctx.command_path if error.ctx else "launch"
-        raise InputError(f"{error.format_message()}\nSee `{command} --help`.") from None
+        raise InputError(_usage_message(error)) from None
     raise SystemExit(status or 0)
+
+
+def _usage_message(error: Any) -> str:
+    """Typer's complaint, and the way on."""
+    complaint: str = error.format_message().replace("\n\t", " ")  # it lists choices one to a line
+    if error.ctx is None:
+        return complaint
+    lines = [complaint, f"See `{error.ctx.command_path} --help`."]
+    if complaint.startswith("Missing"):
+        example = error.ctx.command.epilog.splitlines()[0]
+        lines[-1] += " For example:"
+        lines.append(f"  {example}")
+    return "\n".join(lines)
 
 
 def run_command(command: Callable[[], object]) -> None:

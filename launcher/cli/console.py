@@ -44,7 +44,8 @@ class _Handler(logging.Handler):
 
     def print_held(self) -> None:
         while self._held:
-            print(self._held.pop(0), file=sys.stderr, flush=True)
+            sys.stderr.write(self._held.pop(0) + "\n")  # in one write, since a job's processes share the stream
+            sys.stderr.flush()
 
 
 _handler = _Handler()

@@ -75,7 +75,7 @@ class Prediction:
                 "there is no prompt, and each process of the run needs it. Give text, --prompts FILE or --prompt FILE."
             )
         elif is_piped:
-            self._run_given([read_piped_prompt()])
+            self._run_given(read_piped_prompt())
         elif sys.stdin and not self.output.resume:
             self._run_typed()
         else:

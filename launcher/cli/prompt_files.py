@@ -25,7 +25,6 @@ _MOST_LINE_CHARACTERS = 8 * MOST_PROMPT_CHARACTERS
 _SECONDS_OF_SILENCE = 2
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv")
-_JSON_RULE = 'Each line must be one object, such as {"prompt": "text"} or {"prompt": [464, 3290]}.'
 # A line that is JSON or once was. Prose such as "[WP] You wake up" and "{name} said" is not.
 _LIKE_JSON = re.compile(
     r"""
@@ -61,8 +60,8 @@ def read_prompts(texts: Sequence[str], text_file: Path | None, lines_file: Path 
         yield from _read_lines(lines_file)
 
 
-def read_piped_prompt() -> RawPrompt:
-    """All of standard input as one prompt, for a run that names no other."""
+def read_piped_prompt() -> Iterator[RawPrompt]:
+    """All of standard input as one prompt, for a run that names no other. It waits for input only once iterated."""
     text = _read_whole(STANDARD_INPUT)
     if not text.strip():  # as under cron, which gives /dev/null
         raise InputError(NO_PROMPT)
@@ -72,7 +71,7 @@ def read_piped_prompt() -> RawPrompt:
             "standard input looks like JSON lines. Add `--prompts -` to read a prompt from each line, or "
             "`--prompt -` to take all of it as one."
         )
-    return _whole_prompt(text, name_of(STANDARD_INPUT))
+    yield _whole_prompt(text, name_of(STANDARD_INPUT))
 
 
 def read_prompt_file(path: Path) -> str:
@@ -165,11 +164,18 @@ def _json_prompt(line: _Line) -> RawPrompt:
         ) from None
     except ValueError as error:
         cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-        raise InputError(f"{line.origin} is not JSON ({cause}). {_JSON_RULE}") from None
+        raise InputError(f"{line.origin} is not JSON ({cause}). {_json_advice(line)}") from None
     for key in ("prompt", "text"):
         if isinstance(entry, dict) and key in entry:
             return RawPrompt(line.origin, entry.pop(key), entry)
-    raise InputError(f"{line.origin} has no key 'prompt' or 'text': {brief(line.text.strip())}. {_JSON_RULE}")
+    raise InputError(f"{line.origin} has no key 'prompt' or 'text': {brief(line.text.strip())}. {_json_advice(line)}")
+
+
+def _json_advice(line: _Line) -> str:
+    rule = 'Each line must be one object, such as {"prompt": "text"} or {"prompt": [464, 3290]}.'
+    if re.match(r"\s*\[\s*(\{|$)", line.text):
+        return f"{rule} This file is one list, which `jq -c '.[]' FILE` turns into lines."
+    return rule
 
 
 def _checked_text(text: str, origin: str) -> str:

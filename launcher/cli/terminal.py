@@ -18,11 +18,13 @@ def typed_prompts(history: History) -> Iterator[str]:
     """Each prompt that the user enters and that is not blank, until Ctrl-D."""
     with _output_on_terminal():
         remember = _start_editor()
-    for earlier in history.load():
+    saved = history.load()
+    for earlier in saved:
         remember(earlier)
     log.info("Type a prompt. A line that ends in \\ goes on. Ctrl-C stops a completion, and Ctrl-D ends.")
     if history.path:
-        log.info("Prompts are saved in %s, unless LAUNCH_HISTORY=off.", history.path)
+        announce = log.info if saved else log.warning  # the first time, --quiet does not hide it
+        announce("prompts are saved in %s, unless LAUNCH_HISTORY=off", history.path)
     previous = None
     while True:
         try:

@@ -7,6 +7,7 @@ _WHOLE = re.compile(
     r"""
       (?<=fix:\ ).* | (?<=run:\ ).* | ^\ +\S*launch\ .*   # a command that ends its line
     | `[^`]*` | (?<!\w)'[^']*'(?!\w)                      # a quoted command or value
+    | \[default:\ \S*\]                                   # in --help
     | \S*/\S* (?:\ [^\s/~.-]\S*/\S* | \ \w+\.[a-z]\w+)+   # a path with spaces, as far as one can be told from prose
     """,
     re.VERBOSE,

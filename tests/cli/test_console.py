@@ -67,6 +67,7 @@ def test_a_usage_error_keeps_its_value_whole(monkeypatch):
     assert message.startswith("error: ")
     assert value in message
     assert message.endswith("See `launch bench --help`.\n")
+    assert "\n  launch predict --config gpt2 " in launch_here("predict", "gpt2", "hello", status=2).stderr
     assert launch_here(status=2).stderr.startswith("Usage: launch")
 
 

@@ -42,6 +42,7 @@ def test_json_lines_may_have_any_name_and_a_text_key(tmp_path, name):
         ("a.txt", '["a", "b"]', "no key 'prompt' or 'text'"),
         ("a.txt", "[464, 3290]", "no key 'prompt' or 'text'"),
         ("a.txt", '{"input": "a"}', "no key 'prompt' or 'text'"),
+        ("a.json", '[\n  {"prompt": "a"}\n]', "is one list"),
         ("a.csv", "id,prompt\n1,a", "is a table"),
         ("a.txt", " \n\n", "holds no prompts"),
     ],
