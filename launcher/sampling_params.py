@@ -17,7 +17,7 @@ MOST_BIASES = 1024
 MOST_BANNED_TOKENS = 2048  # in all the bans together
 LONGEST_BAN = 1000  # characters
 MOST_STOP_TOKENS = 32
-LONGEST_NGRAM = 64
+LONGEST_NGRAM = 32
 LARGEST_BIAS = 100  # OpenAI's
 _LARGEST_COUNT = 2**31 - 1
 
@@ -109,6 +109,13 @@ class SamplingParams:
     @property
     def has_grammar(self) -> bool:
         return self.json_schema is not None or self.regex is not None
+
+    @property
+    def has_logits_processors(self) -> bool:
+        """Whether anything but the repetition penalty changes the logits."""
+        counts = self.presence_penalty or self.frequency_penalty or self.no_repeat_ngram
+        rules = self.ban or self.logit_bias or self.min_new_tokens or self.min_length
+        return bool(counts or rules or self.has_grammar)
 
     def _check_switches(self) -> None:
         if isinstance(self.logprobs, Integral) and not isinstance(self.logprobs, bool):

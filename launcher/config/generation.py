@@ -1,5 +1,6 @@
 """transformers' generation_config.json, and the same keys in an old config.json."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,16 +20,33 @@ _OPTIONS = {
     "repetition_penalty": "repetition_penalty",
     "num_return_sequences": "samples",
     "stop_strings": "stop",
+    "min_p": "min_p",
+    "typical_p": "typical_p",
+    "no_repeat_ngram_size": "no_repeat_ngram",
+    "min_new_tokens": "min_new_tokens",
+    "min_length": "min_length",
+    "bad_words_ids": "ban",
+    "num_beams": "beams",
+    "length_penalty": "length_penalty",
+    "early_stopping": "early_stopping",
 }
+_NOT_NUMBERS = ("stop_strings", "bad_words_ids", "early_stopping")
+_BIASES = ("sequence_bias", "suppress_tokens")  # both become the logit bias
 # Each key that changes the result and is not computed, with the values at which it does nothing.
 _NOT_COMPUTED: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(("num_beams", "num_beam_groups", "typical_p", "guidance_scale"), (1,)),
-    **dict.fromkeys(("min_new_tokens", "min_p", "epsilon_cutoff", "eta_cutoff", "penalty_alpha"), (0,)),
-    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "token_healing"), (0,)),
-    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias"), ([], {})),
+    **dict.fromkeys(("num_beam_groups", "guidance_scale", "encoder_repetition_penalty"), (1,)),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "penalty_alpha"), (0,)),
+    **dict.fromkeys(("encoder_no_repeat_ngram_size", "token_healing"), (0,)),
+    "begin_suppress_tokens": ([], {}),
     **dict.fromkeys(("force_words_ids", "constraints", "dola_layers", "exponential_decay_length_penalty"), ([],)),
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "top_h", "max_time", "watermarking_config"), ()),
-    "encoder_repetition_penalty": (1,),
+}
+_NOT_COMPUTED_WITH_BEAMS = ("do_sample", "renormalize_logits")
+# Each key that is computed, with the values at which it gives no default, since it does nothing.
+_IDLE: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("num_beams", "typical_p", "length_penalty"), (1,)),
+    **dict.fromkeys(("min_new_tokens", "min_p", "no_repeat_ngram_size", "early_stopping"), (0,)),
+    **dict.fromkeys(("bad_words_ids", *_BIASES), ([], {})),
     "min_length": (0, 1),  # it counts the prompt
 }
 # Old versions of transformers wrote these into every config.json, where they are therefore nobody's choice.
@@ -58,9 +76,9 @@ class GenerationConfig:
     def within(cls, config: Config) -> "GenerationConfig":
         """The keys of a config.json from before generation_config.json that somebody chose."""
         chosen = {}
-        for key in ("do_sample", "max_new_tokens", *_OPTIONS, *_NOT_COMPUTED):
+        for key in ("do_sample", "max_new_tokens", *_OPTIONS, *_BIASES, *_NOT_COMPUTED):
             value = config.fields.values.get(key)
-            if value not in (None, _LIBRARY_DEFAULTS.get(key), *_NOT_COMPUTED.get(key, ())):
+            if value not in (None, _LIBRARY_DEFAULTS.get(key), *_IDLE.get(key, ()), *_NOT_COMPUTED.get(key, ())):
                 chosen[key] = value
         return cls(config.path, chosen)
 
@@ -78,7 +96,12 @@ class GenerationConfig:
 
     def uncomputed_keys(self) -> list[str]:
         """The keys that would change the result and that launch does not compute."""
-        return [key for key, value in self.values.items() if key in _NOT_COMPUTED and value not in _NOT_COMPUTED[key]]
+        keys = [key for key, value in self.values.items() if key in _NOT_COMPUTED and value not in _NOT_COMPUTED[key]]
+        if self._is_set("num_beams") and any(map(self.values.get, _NOT_COMPUTED_WITH_BEAMS)):
+            keys += ["num_beams", *filter(self.values.get, _NOT_COMPUTED_WITH_BEAMS)]
+        if self._is_set("sequence_bias") and _single_token_biases(self.values["sequence_bias"]) is None:
+            keys.append("sequence_bias")
+        return keys
 
     def require_computed(self) -> None:
         if keys := self.uncomputed_keys():
@@ -88,13 +111,30 @@ class GenerationConfig:
     def defaults(self) -> SamplingDefaults:
         fields = Fields(self.values)
         try:
-            options = {option: _option(fields, key) for key, option in _OPTIONS.items() if key in self.values}
+            options = {option: _option(fields, key) for key, option in _OPTIONS.items() if self._is_set(key)}
+            if "min_new_tokens" in self.values:  # as in transformers, where it replaces the older key
+                options.pop("min_length", None)
+            if biases := self._biases(fields):
+                options["logit_bias"] = biases
             if not fields.flag("do_sample", True):
                 options["temperature"] = 0
             new_tokens = fields.integer("max_new_tokens") if "max_new_tokens" in self.values else None
             return SamplingDefaults(options, new_tokens)
         except InputError as error:
             raise self._refusal(*error.parts) from None
+
+    def _is_set(self, key: str) -> bool:
+        return key in self.values and self.values[key] not in _IDLE.get(key, ())
+
+    def _biases(self, fields: Fields) -> dict[int, float]:
+        biases: dict[int, float] = {}
+        if self._is_set("sequence_bias"):
+            biases |= _single_token_biases(self.values["sequence_bias"]) or {}
+            _require_taken(fields, "sequence_bias", "logit_bias", biases)
+        if self._is_set("suppress_tokens"):
+            biases |= dict.fromkeys(fields.token_ids("suppress_tokens") or (), -math.inf)
+            _require_taken(fields, "suppress_tokens", "logit_bias", biases)
+        return biases
 
     def _refusal(self, *problem: Part) -> InputError:
         return InputError(
@@ -104,13 +144,24 @@ class GenerationConfig:
 
 def _option(fields: Fields, key: str) -> Any:
     """The value that a key gives its sampling option."""
-    option = _OPTIONS[key]
     value = fields.values[key]
-    if key != "stop_strings":
+    if key not in _NOT_NUMBERS:
         number = fields.number(key)
         value = int(number) if number.is_integer() else number
+    _require_taken(fields, key, _OPTIONS[key], value)
+    return value
+
+
+def _require_taken(fields: Fields, key: str, option: str, value: Any) -> None:
     try:
         SamplingParams.from_keywords({option: value})
     except InputError:
         fields.refuse(key, "a value that ", Option(option), " takes")
-    return value
+
+
+def _single_token_biases(sequence_bias: Any) -> dict[int, float] | None:
+    """The bias of each token, from [[[id], bias], ...], or None if the value has another form or a longer sequence."""
+    try:
+        return {token: bias for (token,), bias in sequence_bias}
+    except (TypeError, ValueError):
+        return None

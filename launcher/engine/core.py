@@ -1,6 +1,7 @@
 """The engine's one step: schedule, propose, run, record. Sequences join and leave between steps."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from launcher.engine.chunk import ScheduledChunk
 from launcher.engine.executor import MOST_STEPS, Executor
@@ -24,7 +25,7 @@ class Engine:
         windows = cache_windows(executor.spec)
         self.scheduler = Scheduler(shape, windows, executor.mesh.shape[DATA], executor.kernels.is_dynamic)
         self.runner = ModelRunner(executor, shape)
-        self.before_running: Callable[[ScheduledBatch], None] = lambda _: None  # where process 0 tells the others
+        self.before_running: Callable[[ScheduledBatch], object] = lambda _: None  # where process 0 tells the others
         self._executor = executor
         self._proposer = proposer
         self._most_steps = MOST_STEPS
@@ -49,6 +50,8 @@ class Engine:
         """Steps past an end-of-text token are wasted, so their number grows only as the text does."""
         longest = max(chunk.sequence.new_tokens for chunk in chunks)
         steps = min(self._most_steps, 1 + longest // 4, 1 + min(chunk.room for chunk in chunks))
+        if any(chunk.sequence.constraint for chunk in chunks):  # only the host knows what may follow a token
+            steps = 1
         started = self._executor.programs.clock()
         for chunk, scores in zip(chunks, self._execute(chunks, steps), strict=True):
             fed_back = [score.token for score in scores[:-1]]
@@ -58,7 +61,22 @@ class Engine:
             self._most_steps = min(MOST_STEPS, 1 + int(_SECONDS_A_DISPATCH / seconds_a_step))
 
     def _draft(self, chunks: list[ScheduledChunk], steps: int, weights: Weights) -> list[list[int]]:
-        results = self.runner.execute(self.scheduler.batch_of(chunks, steps), weights)
+        """The tokens that these weights would pick for each chunk."""
+        if not any(chunk.sequence.constraint for chunk in chunks):
+            return self._pick(chunks, steps, weights)
+        for _ in range(steps):
+            last_tokens = [replace(chunk, start=chunk.stop - 1) for chunk in chunks]
+            picked = self._pick(last_tokens, 1, weights)
+            before = chunks
+            chunks = [chunk.with_draft_tokens(tokens) for chunk, tokens in zip(chunks, picked, strict=True)]
+            if chunks == before:
+                break
+        return [chunk.draft_tokens for chunk in chunks]
+
+    def _pick(self, chunks: list[ScheduledChunk], steps: int, weights: Weights) -> list[list[int]]:
+        batch = self.scheduler.batch_of(chunks, steps)
+        unscored = [entry._replace(options=entry.options._replace(logprobs=0)) for entry in batch.entries]
+        results = self.runner.execute(batch._replace(entries=unscored), weights)
         return [[score.token for score in scores] for scores in results]
 
     def _execute(self, chunks: list[ScheduledChunk], steps: int = 1) -> list[list[TokenScore]]:

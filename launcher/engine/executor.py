@@ -1,6 +1,7 @@
 """Runs the model's programs on the mesh: embed, layers, logits and sample. Each is queued, and only tokens are read."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,10 +11,11 @@ from jax import Array
 from jax.sharding import Mesh
 
 from launcher.engine.programs import CACHE, ROWS, WEIGHTS, WHOLE, Program, ProgramRunner
-from launcher.engine.sampler import Sampler, SamplerOutput, SamplerStages, SamplingMetadata
+from launcher.engine.sampler import Sampler, SamplerOutput, SamplerStages
+from launcher.engine.sampling_metadata import SamplingMetadata
 from launcher.engine.segments import cut_into_segments
 from launcher.mesh.axes import DATA, MODEL, heads_per_shard
-from launcher.mesh.shapes import StepShape, WorkShape
+from launcher.mesh.shapes import StepShape, WorkShape, cache_windows
 from launcher.model.batch import Batch
 from launcher.model.kv_cache import KVCache
 from launcher.model.transformer import Transformer
@@ -40,6 +42,7 @@ class Executor:
 
         for_host = WHOLE if self.programs.several_hosts else ROWS
         self._allocate = Program("cache", self._empty_cache, (), CACHE)
+        self._copy = Program("copy", self._with_pages_copied, (CACHE, ROWS, ROWS), CACHE, (0,))
         self._embed = Program("embed", transformer.embed, (WEIGHTS, ROWS), ROWS)
         self._layers = Program("layers", transformer.run_layers, (WEIGHTS, CACHE, ROWS, ROWS), (CACHE, ROWS), (1,))
         self._logits = Program("logits", self._logits_of, (WEIGHTS, WEIGHTS, ROWS, ROWS, ROWS), ROWS)
@@ -49,6 +52,10 @@ class Executor:
     def empty_cache(self, shape: WorkShape) -> KVCache:
         cache: KVCache = self.programs.run(self._allocate, (shape,), ())
         return cache
+
+    def copy_pages(self, shape: WorkShape, cache: KVCache, sources: Any, targets: Any) -> None:
+        """Copies pages within each layer's pool. Both lists are [copies, kinds of layer]."""
+        cache[:] = self.programs.run(self._copy, (), shape, cache, sources, targets)
 
     def forward(self, shape: WorkShape, cache: KVCache, batch: Batch) -> Array:
         """The last layer's output. The cache's arrays are replaced by ones that take their memory."""
@@ -93,7 +100,7 @@ class Executor:
     ) -> SamplerOutput:
         """As `decode`, with a loop on the device, for dynamic kernels. `weights` may be the draft model's."""
         counts = np.full(self.mesh.shape[DATA], steps, np.int32)
-        sizes = shape, weights is self.weights
+        sizes = shape, weights is self.weights, metadata.rules is None
         cache[:], output = self.programs.run(self._decode, (), sizes, weights, cache, batch, metadata, counts)
         return _on_host(output)
 
@@ -102,7 +109,8 @@ class Executor:
         head = self.weights.head or self.weights.embedding
         arguments = self.weights.final_norm, head, x, batch.logits_indices, batch.num_logits
         logits = self.programs.run(self._logits, (rows,), len(x), *arguments)
-        return self.programs.run(self._sample, (stages,), rows, logits, metadata, batch.num_logits)
+        sizes = rows, metadata.rules is None
+        return self.programs.run(self._sample, (stages,), sizes, logits, metadata, batch.num_logits)
 
     # The rest is traced, and runs on each device.
 
@@ -111,6 +119,16 @@ class Executor:
         return [
             None if window == 0 else self.kernels.empty_cache(shape.pool_pages(window), heads, self.spec.head_dim)
             for window in self.spec.windows
+        ]
+
+    def _with_pages_copied(self, cache: KVCache, sources: Array, targets: Array) -> KVCache:
+        def copied(kind: int, pool: Array) -> Array:
+            return pool.at[targets[:, kind]].set(pool[sources[:, kind]], mode="drop")
+
+        kinds = cache_windows(self.spec)
+        return [
+            None if layer is None else jax.tree.map(partial(copied, kinds.index(window)), layer)
+            for layer, window in zip(cache, self.spec.windows, strict=True)
         ]
 
     def _logits_of(
@@ -164,4 +182,5 @@ class Executor:
 
 
 def _on_host(output: Any) -> SamplerOutput:
-    return SamplerOutput._make(map(np.asarray, output))
+    on_host: SamplerOutput = jax.tree.map(np.asarray, output)
+    return on_host

@@ -1,6 +1,6 @@
 """Which pages each sequence of one replica holds. It knows nothing of JAX."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from launcher.engine.page_pool import PagePool
 from launcher.engine.sequence import Sequence
@@ -16,14 +16,29 @@ class BlockTable:
     window: int | None
     pages: list[int] = field(default_factory=list)  # the page of each PAGE positions
     first_held: int = 0  # those before it lie behind the window, and have gone back to the pool
+    is_forked: bool = False  # whether its last page is partly full, and may be another beam's too
+    copy_from: int | None = None  # the page that the next step must first copy to its last
+
+    @property
+    def must_copy(self) -> bool:
+        return self.is_forked and self.pool.ref_counts[self.pages[-1]] > 1
 
     def missing(self, stop: int) -> int:
         """How many more pages the positions up to `stop` need."""
-        return max(0, ceil_div(stop, PAGE) - len(self.pages))
+        return max(0, ceil_div(stop, PAGE) - len(self.pages)) + self.must_copy
+
+    def extend(self, stop: int) -> None:
+        """Takes the missing pages."""
+        if self.must_copy:
+            self.copy_from = self.pages[-1]
+            self.pages[-1] = self.pool.allocate()
+            self.pool.release(self.copy_from)
+        self.is_forked = False
+        self.pages += [self.pool.allocate() for _ in range(self.missing(stop))]
 
 
 class KVCacheManager:
-    """Only full pages are shared, and no full page is written again, so sharing needs no copy."""
+    """No full page is written again, so sharing one needs no copy. Beams also share a last page, until they write."""
 
     def __init__(self, shape: WorkShape, windows: tuple[int | None, ...], keeps_all_idle_pages: bool) -> None:
         """`windows` has one for each kind of layer. Where pages take memory only once used, few idle ones are kept."""
@@ -61,8 +76,28 @@ class KVCacheManager:
         if any(table.missing(stop) > table.pool.available for table in tables):
             return False
         for table in tables:
-            table.pages += [table.pool.allocate() for _ in range(table.missing(stop))]
+            table.extend(stop)
         return True
+
+    def fork(self, parent: Sequence, child: Sequence) -> None:
+        """Gives a beam all the pages of its parent, if that has not been preempted."""
+        if parent not in self.tables:
+            return
+        is_forked = parent.num_computed % PAGE > 0
+        self.tables[child] = []
+        for table in self.tables[parent]:
+            for page in table.pages[table.first_held :]:
+                table.pool.hold(page)
+            self.tables[child].append(replace(table, pages=list(table.pages), is_forked=is_forked))
+
+    def take_copies(self, sequence: Sequence) -> list[int]:
+        """For each kind of layer, the page to copy before the sequence's step; or none. Each is told once."""
+        sources = []
+        for table in self.tables[sequence]:
+            if table.copy_from is not None:
+                sources.append(table.copy_from)
+                table.copy_from = None
+        return sources
 
     def advance(self, sequence: Sequence, num_computed: int) -> None:
         """Publishes the pages that a step has filled, and gives back those that are now behind a window."""

@@ -23,7 +23,8 @@ class Leader:
 
     def lead(self, engine: "Engine") -> None:
         """Has the others run each batch of this engine."""
-        engine.before_running = self._group.broadcast
+        if self.has_followers:
+            engine.before_running = lambda batch: self._group.broadcast(batch.to_json())
 
     def heartbeat(self) -> None:
         self._group.broadcast(_HEARTBEAT)

@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 
 from launcher.engine.executor import Executor
-from launcher.engine.outputs import TokenScore
-from launcher.engine.sampler import SamplerOutput, SamplerStages, SamplingMetadata
-from launcher.engine.scheduled_batch import PICK, BatchEntry, RowOptions, ScheduledBatch
+from launcher.engine.outputs import Candidate, TokenScore
+from launcher.engine.sampler import SamplerOutput, SamplerStages
+from launcher.engine.sampling_metadata import SamplingMetadata, sampling_metadata
+from launcher.engine.scheduled_batch import PICK, BatchEntry, ScheduledBatch
 from launcher.mesh.axes import DATA
 from launcher.mesh.shapes import PAGE, StepShape, WorkShape, cache_windows, decode_rows
 from launcher.model.batch import Batch
 from launcher.model.weights import Weights
 
-_PAST_ANY_VOCABULARY = np.iinfo(np.int32).max
+_MOST_COPIES_AT_ONCE = 8  # of pages, on the XLA kernels
 
 
 class ModelRunner:
@@ -32,6 +33,8 @@ class ModelRunner:
     def execute(self, scheduled: ScheduledBatch, weights: Weights | None = None) -> list[list[TokenScore]]:
         """For each entry, a score for each of its `next_tokens`, or for each step. `weights` are a draft model's."""
         entries = scheduled.entries
+        if forked := [entry for entry in entries if entry.copy_from]:
+            self._copy_pages(forked)
         if not scheduled.is_prefill and all(len(entry.tokens) == 1 for entry in entries):
             return self._decode(entries, scheduled.steps, weights)
         if self._is_dynamic:
@@ -88,10 +91,7 @@ class ModelRunner:
         return StepShape.for_decode(self._decode_rows(entries), max(pages), self._shape, self._executor.spec.width)
 
     def _prefill_shape(self, entries: list[BatchEntry]) -> StepShape:
-        chunks: list[list[range]] = [[] for _ in range(self._replicas)]
-        for entry in entries:
-            chunks[entry.replica].append(range(entry.start, entry.stop))
-        step = StepShape.for_prefill(chunks, self._shape)
+        step = StepShape.for_prefill(entries, self._shape)
         assert step is not None  # the scheduler has seen to that
         return step
 
@@ -132,40 +132,33 @@ class ModelRunner:
     def _sampling_metadata(
         self, entries: list[BatchEntry], rows: int, stages: SamplerStages | None
     ) -> tuple[SamplingMetadata, list[slice]]:
-        """The metadata for `rows` rows of logits on each replica, and where each entry's rows lie."""
-        count = rows * self._replicas
-        arrays: dict[str, Any] = {
-            "known": np.full(count, PICK, np.int32),
-            "positions": np.zeros(count, np.int32),
-            "key": np.zeros((count, 2), np.uint32),
-            "options": np.zeros((count, len(RowOptions._fields)), np.float32),
-            "history": None,
-        }
-        if stages is None or stages.penalty:
-            arrays["history"] = np.full((count, self._executor.spec.context), _PAST_ANY_VOCABULARY, np.int32)
-        next_rows = list(range(0, count, rows))
-        places = []
-        for entry in entries:
-            first = next_rows[entry.replica]
-            place = slice(first, first + len(entry.next_tokens))
-            next_rows[entry.replica] = place.stop
-            places.append(place)
-            positions = range(entry.stop - len(entry.next_tokens), entry.stop)
-            arrays["known"][place] = entry.next_tokens
-            arrays["positions"][place] = positions
-            arrays["key"][place] = entry.key
-            arrays["options"][place] = entry.options
-            for row, position in enumerate(positions, first):
-                if entry.history and entry.next_tokens[row - first] == PICK:
-                    arrays["history"][row, : position + 1] = entry.history[: position + 1]
-        return SamplingMetadata(**arrays), places
+        has_history = stages is None or stages.processors
+        return sampling_metadata(entries, self._executor.spec, self._replicas, rows, has_history)
+
+    def _copy_pages(self, entries: list[BatchEntry]) -> None:
+        """Gives each beam that has left its parent's last page a copy of it, in the entries' order."""
+        replicas = [[entry for entry in entries if entry.replica == replica] for replica in range(self._replicas)]
+        at_once = 1 if self._is_dynamic else min(self._shape.max_seqs, _MOST_COPIES_AT_ONCE)
+        for first in range(0, max(map(len, replicas)), at_once):
+            sources = np.zeros((self._replicas, at_once, self._kinds), np.int32)
+            targets = np.full_like(sources, self._shape.pages)  # past every pool, so padding is dropped
+            for replica, own in enumerate(replicas):
+                for index, entry in enumerate(own[first : first + at_once]):
+                    sources[replica, index] = entry.copy_from
+                    targets[replica, index] = [pages[entry.start // PAGE] for pages in entry.block_tables]
+            self._executor.copy_pages(self._shape, self._cache, np.concatenate(sources), np.concatenate(targets))
 
 
 def _scores(output: SamplerOutput, place: Any, entry: BatchEntry) -> list[TokenScore]:
     tokens, logprobs = output.token[place].tolist(), output.logprob[place].tolist()
-    listed = entry.options.logprobs
-    if not listed:
-        return list(map(TokenScore, tokens, logprobs, repeat(()), repeat(())))
-    likeliest = output.likeliest[place][:, :listed].tolist()
-    their_logprobs = output.their_logprobs[place][:, :listed].tolist()
-    return list(map(TokenScore, tokens, logprobs, likeliest, their_logprobs))
+    if listed := entry.options.logprobs:
+        likeliest = output.likeliest[place][:, :listed].tolist()
+        their_logprobs = output.their_logprobs[place][:, :listed].tolist()
+        scores = list(map(TokenScore, tokens, logprobs, likeliest, their_logprobs))
+    else:
+        scores = list(map(TokenScore, tokens, logprobs, repeat(()), repeat(())))
+    if entry.options.candidates and PICK in entry.next_tokens:
+        assert output.candidates is not None
+        columns = [column[place][-1, : entry.options.candidates].tolist() for column in output.candidates]
+        scores[-1] = scores[-1]._replace(candidates=list(map(Candidate, *columns)))
+    return scores

@@ -27,11 +27,20 @@ class Score:
     greedy: bool  # whether each was the likeliest
 
 
+class Candidate(NamedTuple):
+    """A token that may continue a beam."""
+
+    token: int
+    value: float  # its log-probability after the logits processors
+    logprob: float
+
+
 class TokenScore(NamedTuple):
     token: int
     logprob: float
     likeliest: Sequence[int]  # in order; empty unless log-probabilities were asked for
     their_logprobs: Sequence[float]
+    candidates: Sequence[Candidate] = ()  # for a beam, best first
 
     def alternatives(self) -> dict[int, float]:
         """The log-probability of each of the likeliest tokens, by its id."""

@@ -35,8 +35,11 @@ class PagePool:
         """The full page of this hash, with one more holder."""
         page = self._page_of[page_hash]
         self._idle.pop(page, None)
-        self.ref_counts[page] += 1
+        self.hold(page)
         return page
+
+    def hold(self, page: int) -> None:
+        self.ref_counts[page] += 1
 
     def publish(self, page: int, page_hash: bytes) -> int:
         """Offers a page that is now full to others. Returns the page to hold, which is an equal one if that exists."""

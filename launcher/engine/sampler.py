@@ -1,45 +1,54 @@
 """Picks or scores each row's next token, on the device. Every option is data, and none compiles the model again."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.tree_util import register_dataclass
 
-from launcher.engine import draws
+from launcher.engine import draws, logits_processors
+from launcher.engine.sampling_metadata import SamplingMetadata
 from launcher.engine.scheduled_batch import PICK, BatchEntry, RowOptions
+from launcher.engine.truncation import SHORTLIST, Truncation
 from launcher.mesh.axes import VOCAB_LINE
-from launcher.sampling_params import MOST_ALTERNATIVES
+from launcher.sampling_params import MOST_ALTERNATIVES, MOST_BEAMS
+from launcher.tokenizer.token_rules import MOST_END_TOKENS
 from launcher.util.sizes import round_up
 
 T = TypeVar("T")
+
+_MOST_CANDIDATES = MOST_BEAMS + MOST_END_TOKENS
 
 
 class SamplerStages(NamedTuple):
     """The sampler's optional work, as flags: those that one row needs, or that any row of a batch does."""
 
-    penalty: Any
+    processors: Any
     draw: Any
-    filters: Any
+    filters: Any  # top-k and top-p alone
+    truncation: Any  # min-p or typical-p, with those
     entmax: Any
     logprob: Any
     alternatives: Any
+    beams: Any
 
     @classmethod
     def of(cls, options: RowOptions, picks: Any) -> "SamplerStages":
         """The stages of one row, on the host or on the device. `picks` is false for a row that only scores."""
         draw = picks & (options.temperature > 0)
+        has_only_filters = (options.min_p == 0) & (options.typical_p == 1)
         return cls(
-            penalty=picks & (options.penalty != 1),
+            processors=picks & options.changes_logits,
             draw=draw,
-            filters=draw & ((options.top_k > 0) | (options.top_p < 1)),
+            filters=draw & has_only_filters & ((options.top_k > 0) | (options.top_p < 1)),
+            truncation=draw & ((options.min_p > 0) | (options.typical_p < 1)),
             entmax=draw & (options.entmax > 0),
             logprob=options.logprobs > 0,
             alternatives=options.logprobs > 1,
+            beams=picks & (options.candidates > 0),
         )
 
     @classmethod
@@ -48,31 +57,20 @@ class SamplerStages(NamedTuple):
         return cls._make(map(any, zip(*each, strict=True)))
 
 
-@register_dataclass
-@dataclass(frozen=True)
-class SamplingMetadata:
-    """What the sampler needs for each row of logits. Each array has a leading axis of rows."""
+class Candidates(NamedTuple):
+    """A beam's best continuations, each array [_MOST_CANDIDATES]."""
 
-    known: Array  # the token to score, or PICK
-    positions: Array  # of the token that the logits follow
-    key: Array  # uint32 [2]
-    options: Array  # float32, in the order of RowOptions
-    history: Array | None  # [context]: the row's tokens so far, then ids past the vocabulary
-
-    def after(self, tokens: Array) -> "SamplingMetadata":
-        """The metadata of the next decode step, once each row has its token."""
-        positions = self.positions + 1
-        history = self.history
-        if history is not None:
-            history = history.at[jnp.arange(len(tokens)), positions].set(tokens, mode="drop")
-        return replace(self, positions=positions, history=history)
+    tokens: Array
+    values: Array  # log-probabilities after the logits processors
+    logprobs: Array
 
 
 class SamplerOutput(NamedTuple):
     token: Array
-    logprob: Array  # 0 unless asked for, and NaN for broken logits
+    logprob: Array  # 0 unless asked for; NaN for broken logits, and -inf if every token is ruled out
     likeliest: Array  # [MOST_ALTERNATIVES]: the likeliest ids in order, as many as were asked for
     their_logprobs: Array
+    candidates: Candidates | None  # None from the basic sampler
 
 
 @dataclass(frozen=True)
@@ -88,29 +86,55 @@ class Sampler:
     def sample(self, logits: Array, row: SamplingMetadata) -> SamplerOutput:
         options = RowOptions(*row.options)
         needs = SamplerStages.of(options, row.known == PICK)
-        lines = self._choose(
-            "penalty", needs, lambda: self._lines(_penalized(logits, row, options)), lambda: self._lines(logits)
-        )
+        lines, candidates = self._scores(logits, row, options, needs)
         picked = self._choose("draw", needs, lambda: self._draw(lines, row, options, needs), lambda: _argmax(lines))
         token = jnp.where(row.known == PICK, picked, row.known)
         listed = min(MOST_ALTERNATIVES, self.real_size)
         unscored = jnp.float32(0), jnp.zeros(listed, jnp.int32), jnp.zeros(listed, jnp.float32)
-        logprob, *alternatives = self._choose(
+        logprob, likeliest, their_logprobs = self._choose(
             "logprob", needs, lambda: self._score(logits, token, needs), lambda: unscored
         )
-        return SamplerOutput(token, jnp.where(jnp.isfinite(logits.sum()), logprob, jnp.nan), *alternatives)
+        if row.rules is not None:
+            is_stuck = (row.known == PICK) & (lines.ravel()[picked] == -jnp.inf)
+            logprob = jnp.where(is_stuck, -jnp.inf, logprob)
+        logprob = jnp.where(jnp.isfinite(logits.sum()), logprob, jnp.nan)
+        return SamplerOutput(token, logprob, likeliest, their_logprobs, candidates)
 
     def _choose(self, stage: str, needs: SamplerStages, with_it: Callable[[], T], without: Callable[[], T]) -> T:
         """The result with a stage or without it, as the row needs."""
-        is_needed = getattr(needs, stage)
-        result: T
-        if self.stages is None:
-            result = jax.lax.cond(is_needed, with_it, without)
-        elif getattr(self.stages, stage):
-            result = jax.tree.map(partial(jnp.where, is_needed), with_it(), without())
-        else:
-            result = without()
+        if self.stages is not None and not getattr(self.stages, stage):
+            return without()
+        return self._branch(getattr(needs, stage), with_it, without)
+
+    def _branch(self, flag: Array, with_it: Callable[[], T], without: Callable[[], T]) -> T:
+        result: T = jax.lax.cond(flag, with_it, without) if self.stages is None else _select(flag, with_it, without)
         return result
+
+    def _scores(
+        self, logits: Array, row: SamplingMetadata, options: RowOptions, needs: SamplerStages
+    ) -> tuple[Array, Candidates | None]:
+        """The lines to pick from, and a beam's candidates."""
+        if row.rules is None:
+            return self._processed(logits, row, options, needs), None
+        # In a beam search, transformers gives the processors log-probabilities.
+        shift = self._choose("beams", needs, lambda: jnp.add(*self._log_normalizer(logits)), lambda: jnp.float32(0))
+        lines = self._processed(logits - shift, row, options, needs)
+
+        def candidates() -> Candidates:
+            values, tokens = _largest(lines, _MOST_CANDIDATES)
+            return Candidates(tokens, values, logits[tokens] - shift)
+
+        zeros = jnp.zeros(_MOST_CANDIDATES, jnp.float32)
+        return lines, self._choose(
+            "beams", needs, candidates, lambda: Candidates(zeros.astype(jnp.int32), zeros, zeros)
+        )
+
+    def _processed(self, logits: Array, row: SamplingMetadata, options: RowOptions, needs: SamplerStages) -> Array:
+        def processed() -> Array:
+            lines = self._lines(logits_processors.processed(logits, row, options))
+            return lines if row.forbidden is None else logits_processors.without_forbidden(lines, row.forbidden)
+
+        return self._choose("processors", needs, processed, lambda: self._lines(logits))
 
     def _lines(self, logits: Array) -> Array:
         """The real tokens' logits as [lines, VOCAB_LINE], which is the same on every mesh."""
@@ -119,20 +143,49 @@ class Sampler:
 
     def _draw(self, lines: Array, row: SamplingMetadata, options: RowOptions, needs: SamplerStages) -> Array:
         key = row.key.at[0].add(row.positions.astype(jnp.uint32))  # so a draft token meets the token's own noise
-        peak = lines.max(1).max()
+
+        def with_filters_alone() -> Array:
+            weights, worth = self._weights(lines, options, needs)
+
+            def filtered() -> Array:
+                method = draws.draw_by_rejection if self.stages is None else draws.draw_in_fixed_rounds
+                return method(weights, key, self._filters(weights, worth(), options))
+
+            return self._choose("filters", needs, filtered, lambda: draws.draw(weights, key))
+
+        if row.rules is None:
+            return with_filters_alone()
+        return self._choose(
+            "truncation", needs, lambda: draws.draw(self._truncated(lines, options, needs), key), with_filters_alone
+        )
+
+    def _weights(self, scores: Array, options: RowOptions, needs: SamplerStages) -> tuple[Array, Callable[[], Array]]:
+        """Each token's weight, the largest being 1, and a function that gives what top-p sums."""
+        peak = scores.max(-1).max()
 
         def tempered() -> Array:
-            return (lines - peak) / jnp.maximum(options.temperature, 1e-20)
+            return (scores - peak) / jnp.maximum(options.temperature, 1e-20)
 
         weights = self._choose("entmax", needs, lambda: draws.entmax_weights(tempered()), lambda: jnp.exp(tempered()))
+        return weights, lambda: jnp.where(options.top_p_first > 0, jnp.exp(scores - peak), weights)
 
-        def filtered() -> Array:
-            worth = jnp.where(options.top_p_first > 0, jnp.exp(lines - peak), weights)
-            filters = self._filters(weights, worth, options)
-            method = draws.draw_by_rejection if self.stages is None else draws.draw_in_fixed_rounds
-            return method(weights, key, filters)
+    def _truncated(self, lines: Array, options: RowOptions, needs: SamplerStages) -> Array:
+        """The weights of the tokens that every filter keeps, and 0 for the others."""
 
-        return self._choose("filters", needs, filtered, lambda: draws.draw(weights, key))
+        def among_all() -> Array:
+            weights, worth = self._weights(lines, options, needs)
+            return Truncation(options, self._branch, 1 if self.stages is None else 5).kept_weights(weights, worth())
+
+        def among_the_best() -> Array:
+            scores, tokens = _largest(lines, SHORTLIST)
+            weights, worth = self._weights(scores, options, needs)
+            kept = Truncation(options, _select, 1).kept_weights(weights, worth())
+            return jnp.zeros(lines.size, lines.dtype).at[tokens].set(kept).reshape(lines.shape)
+
+        if self.stages is not None:
+            return among_all()
+        is_short = (options.top_k > 0) & (options.top_k <= SHORTLIST) & (options.entmax == 0)
+        return self._branch(is_short, among_the_best, among_all)
 
     def _filters(self, weights: Array, worth: Array, options: RowOptions) -> draws.Filters:
         most_tokens = jnp.where(options.top_k > 0, options.top_k, jnp.inf)
@@ -149,16 +202,26 @@ class Sampler:
     def _score(self, logits: Array, token: Array, needs: SamplerStages) -> tuple[Array, Array, Array]:
         """The token's log-probability, the likeliest tokens, and theirs."""
         listed = min(MOST_ALTERNATIVES, self.real_size)
-        peak = logits[: self.vocab_size].max()
-        log_total = jnp.log(jnp.exp(logits[: self.vocab_size] - peak).sum())
+        peak, log_total = self._log_normalizer(logits)
         likeliest = self._choose(
             "alternatives",
             needs,
-            lambda: jax.lax.top_k(self._lines(logits).ravel(), listed)[1],
+            lambda: _largest(self._lines(logits), listed)[1],
             lambda: jnp.full(listed, _argmax(self._lines(logits))),
         )
         logprobs = logits[jnp.append(likeliest, token)] - peak - log_total
         return logprobs[-1], likeliest, logprobs[:-1]
+
+    def _log_normalizer(self, logits: Array) -> tuple[Array, Array]:
+        """The two terms by which a logit exceeds its log-probability."""
+        peak = logits[: self.vocab_size].max()
+        return peak, jnp.log(jnp.exp(logits[: self.vocab_size] - peak).sum())
+
+
+def _select(flag: Array, with_it: Callable[[], T], without: Callable[[], T]) -> T:
+    """One of two results, both of which are computed."""
+    result: T = jax.tree.map(partial(jnp.where, flag), with_it(), without())
+    return result
 
 
 def _argmax(lines: Array) -> Array:
@@ -167,7 +230,8 @@ def _argmax(lines: Array) -> Array:
     return line * VOCAB_LINE + jnp.argmax(lines[line])
 
 
-def _penalized(logits: Array, row: SamplingMetadata, options: RowOptions) -> Array:
-    seen = logits.at[row.history].get(mode="clip")
-    penalized = jnp.where(seen > 0, seen / options.penalty, seen * options.penalty)
-    return logits.at[row.history].set(penalized, mode="drop")
+def _largest(lines: Array, count: int) -> tuple[Array, Array]:
+    """The largest logits in order, and their ids. They lie in as many lines, which spares a search of the others."""
+    best_lines = jax.lax.top_k(lines.max(1), min(count, len(lines)))[1]
+    values, places = jax.lax.top_k(lines[best_lines].ravel(), count)
+    return values, best_lines[places // VOCAB_LINE] * VOCAB_LINE + places % VOCAB_LINE

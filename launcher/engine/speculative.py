@@ -71,7 +71,8 @@ class Proposer:
     @contextlib.contextmanager
     def proposing(self, chunks: list[ScheduledChunk], decode: Decode) -> Iterator[list[ScheduledChunk]]:
         """The decode chunks with their draft tokens. The caller runs and records them inside, where they are timed."""
-        if len(chunks) > _MOST_SEQUENCES or any(chunk.sequence.params.no_speculation for chunk in chunks):
+        all_params = [chunk.sequence.params for chunk in chunks]
+        if len(chunks) > _MOST_SEQUENCES or any(params.no_speculation or params.beams > 1 for params in all_params):
             yield chunks
             return
         self._steps += 1

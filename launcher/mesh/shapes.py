@@ -1,7 +1,8 @@
 """The ladders of sizes that get compiled. Work is rounded up to the next step of each."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from launcher.spec import ModelSpec
 from launcher.util.sizes import ceil_div, round_up
@@ -45,6 +46,7 @@ class Work:
     sequences: int
     longest: int  # the most tokens that a sequence reaches
     scoring: bool = False  # whether every prompt token needs logits
+    beams: int = 1  # the rows that each sequence takes, all on one replica
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,17 @@ class WorkShape:
         return max(1, min(self.max_seqs, self.pages // ceil_div(longest, PAGE)))
 
 
+class Span(Protocol):
+    """Positions `start` to `stop` of a sequence on one replica."""
+
+    @property
+    def replica(self) -> int: ...
+    @property
+    def start(self) -> int: ...
+    @property
+    def stop(self) -> int: ...
+
+
 @dataclass(frozen=True)
 class StepShape:
     """The compiled sizes of one step, for kernels whose work is fixed when they are compiled.
@@ -106,15 +119,17 @@ class StepShape:
         return cls(rows, ladder(needed, 2, 2, rows * shape.pages_per_seq), False)
 
     @classmethod
-    def for_prefill(cls, replicas: Iterable[Sequence[range]], shape: WorkShape) -> "StepShape | None":
-        """The smallest shape for each replica's chunks, which are ranges of positions, or None if none holds them."""
-        replicas = list(replicas)
-        longest = max(chunk.stop for chunks in replicas for chunk in chunks)
+    def for_prefill(cls, chunks: Sequence[Span], shape: WorkShape) -> "StepShape | None":
+        """The smallest shape that holds each replica's chunks, or None if none does."""
+        replicas: dict[int, list[range]] = {}
+        for chunk in chunks:
+            replicas.setdefault(chunk.replica, []).append(range(chunk.start, chunk.stop))
+        longest = max(chunk.stop for chunk in chunks)
         pages = ladder(longest, _SMALLEST_CAPACITY, 4, shape.capacity) // PAGE
         rows = FEWEST_PREFILL_ROWS
         while True:
             step = cls(min(rows, shape.prefill_rows), pages, True)
-            if all(map(step._holds, replicas)):
+            if all(map(step._holds, replicas.values())):
                 return step
             if rows >= shape.prefill_rows:
                 return None

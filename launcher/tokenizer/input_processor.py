@@ -2,12 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Integral
+from typing import TYPE_CHECKING
 
 from launcher.errors import InputError, Option, Part, brief
 from launcher.sampling_params import DEFAULT_NEW_TOKENS, SamplingParams
 from launcher.tokenizer.encoding import encode_text
+from launcher.tokenizer.token_rules import TokenRules, end_tokens_of, token_rules
 from launcher.tokenizer.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from launcher.tokenizer.grammar import Grammar
 
 Prompt = str | Sequence[int]
 MOST_PROMPT_CHARACTERS = 4_000_000
@@ -37,6 +43,23 @@ class InputProcessor:
                 f" leaves no room for a prompt in the context of {self.real_context}. "
                 f"Ask for at most {self.real_context - 1}.",
             )
+        self.rules, self.grammar  # noqa: B018 - made now, so that no mistake or delay reaches the engine's thread
+
+    @cached_property
+    def end_tokens(self) -> tuple[int, ...]:
+        return end_tokens_of(self.params, self.vocabulary)
+
+    @cached_property
+    def rules(self) -> TokenRules:
+        return token_rules(self.params, self.vocabulary)
+
+    @cached_property
+    def grammar(self) -> "Grammar | None":
+        if not self.params.has_grammar:
+            return None
+        from launcher.tokenizer.grammar import Grammar  # llguidance is slow to import
+
+        return Grammar(self.vocabulary, self.params.json_schema, self.params.regex)
 
     @property
     def real_context(self) -> int:

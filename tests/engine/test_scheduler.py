@@ -47,12 +47,11 @@ class Harness:
         if chunks and not any(chunk.is_prefill for chunk in chunks):
             chunks = [self.with_draft_tokens(chunk) for chunk in chunks]
         batch = self.scheduler.batch_of(chunks)
-        assert ScheduledBatch.from_json(json.loads(json.dumps(batch))) == batch
+        assert ScheduledBatch.from_json(json.loads(json.dumps(batch.to_json()))).to_json() == batch.to_json()
+        assert max(Counter(chunk.replica for chunk in chunks).values(), default=0) <= self.shape.max_seqs
         if batch.is_prefill and not self.is_dynamic:
             assert all(chunk.is_prefill for chunk in chunks)
-            replicas = range(len(self.scheduler.managers))
-            own = [[range(each.start, each.stop) for each in chunks if each.replica == one] for one in replicas]
-            assert StepShape.for_prefill(own, self.shape)
+            assert StepShape.for_prefill(chunks, self.shape)
         scores = [self.run(entry) for entry in batch.entries]
         for chunk, own in zip(chunks, scores, strict=True):
             self.scheduler.update(chunk, own)
