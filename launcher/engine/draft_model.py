@@ -20,7 +20,7 @@ def make_draft_model(executor: Executor) -> Weights:
             return part
         return placement.place(lambda shard: quantize_linear(placement.blocks(part, shard), INT8, kernels))
 
-    head = (weights.head or weights.embedding).linear
+    head = weights.output_head.linear
     return replace(
         weights,
         layers=jax.tree.map(quantized, weights.layers, is_leaf=lambda part: isinstance(part, Linear)),

@@ -106,7 +106,7 @@ class Executor:
 
     def _queue_sampling(self, x: Array, batch: Batch, metadata: SamplingMetadata, stages: SamplerStages | None) -> Any:
         rows = len(metadata.positions) // self.mesh.shape[DATA]
-        head = self.weights.head or self.weights.embedding
+        head = self.weights.output_head
         arguments = self.weights.final_norm, head, x, batch.logits_indices, batch.num_logits
         logits = self.programs.run(self._logits, (rows,), len(x), *arguments)
         sizes = rows, metadata.rules is None
@@ -156,7 +156,7 @@ class Executor:
         self, weights: Weights, cache: KVCache, batch: Batch, metadata: SamplingMetadata, steps: Array
     ) -> tuple[KVCache, Any]:
         def sample(hidden: Array, metadata: SamplingMetadata) -> SamplerOutput:
-            head = weights.head or weights.embedding
+            head = weights.output_head
             logits = self._transformer.logits(weights.final_norm, head, hidden, batch.num_logits)
             return self._sample_rows(None, logits, metadata, batch.num_logits)
 

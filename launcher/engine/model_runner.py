@@ -12,7 +12,7 @@ from launcher.engine.sampling_metadata import SamplingMetadata, sampling_metadat
 from launcher.engine.scheduled_batch import PICK, BatchEntry, ScheduledBatch
 from launcher.mesh.axes import DATA
 from launcher.mesh.shapes import PAGE, StepShape, WorkShape, cache_windows, decode_rows
-from launcher.model.batch import Batch
+from launcher.model.batch import Batch, BatchPart, padded_batch
 from launcher.model.weights import Weights
 
 _MOST_COPIES_AT_ONCE = 8  # of pages, on the XLA kernels
@@ -99,35 +99,11 @@ class ModelRunner:
         return None if self._is_dynamic else SamplerStages.needed_by(entry for entry in entries if entry.next_tokens)
 
     def _batch(self, entries: list[BatchEntry], rows: int, step: StepShape | None) -> Batch:
-        replicas, max_seqs = self._replicas, self._shape.max_seqs
-        tokens, positions, logits_indices = np.zeros((3, replicas, rows), np.int32)
-        query_start_loc = np.zeros((replicas, max_seqs + 1), np.int32)
-        block_tables = np.zeros((replicas, max_seqs, self._kinds, self._shape.pages_per_seq), np.int32)
-        num_tokens, num_seqs, num_logits = ([0] * replicas for _ in range(3))
-        for entry in entries:
-            replica = entry.replica
-            row = num_tokens[replica]
-            end = row + len(entry.tokens)
-            tokens[replica, row:end] = entry.tokens
-            positions[replica, row:end] = range(entry.start, entry.stop)
-            for kind, pages in enumerate(entry.block_tables):
-                block_tables[replica, num_seqs[replica], kind, : len(pages)] = pages
-            count = len(entry.next_tokens)
-            logits_indices[replica, num_logits[replica] : num_logits[replica] + count] = range(end - count, end)
-            num_tokens[replica] = end
-            num_seqs[replica] += 1
-            num_logits[replica] += count
-            query_start_loc[replica, num_seqs[replica] :] = end
-        arrays: dict[str, Any] = {
-            "tokens": tokens.ravel(),
-            "positions": positions.ravel(),
-            "query_start_loc": query_start_loc.ravel(),
-            "num_seqs": np.array(num_seqs, np.int32),
-            "logits_indices": logits_indices.ravel(),
-            "num_logits": np.array(num_logits, np.int32),
-            "block_tables": block_tables.reshape(replicas * max_seqs, *block_tables.shape[2:]),
-        }
-        return Batch(**arrays, shape=step)
+        parts = [
+            BatchPart(entry.replica, entry.start, entry.tokens, entry.block_tables, len(entry.next_tokens))
+            for entry in entries
+        ]
+        return padded_batch(parts, self._shape, self._replicas, rows, step)
 
     def _sampling_metadata(
         self, entries: list[BatchEntry], rows: int, stages: SamplerStages | None

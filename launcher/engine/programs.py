@@ -1,5 +1,6 @@
 """Compiles functions for every device of the mesh, on their first use, and runs them."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable, Hashable
@@ -37,6 +38,8 @@ class ProgramRunner:
         self.compiled: dict[tuple[Hashable, ...], jax.stages.Compiled] = {}  # by name first
         self._identity = identity
         self._thread = threading.local()
+        # Every device must get programs in one order, or two threads' collectives would wait for each other.
+        self._queueing = threading.Lock() if mesh.size > 1 else contextlib.nullcontext()
 
     @property
     def compile_seconds(self) -> float:
@@ -57,7 +60,8 @@ class ProgramRunner:
             jitted = partial(self.jit, program, static)
             self.compiled[key] = compile_cached((program.name, static, self._identity), jitted, arguments, self.mesh)
             self._thread.compile_seconds = self.compile_seconds + time.perf_counter() - started
-        return self.compiled[key](*arguments)
+        with self._queueing:
+            return self.compiled[key](*arguments)
 
     def jit(self, program: Program, static: tuple[Hashable, ...]) -> Any:
         function = partial(program.function, *static)

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from numbers import Integral
 from typing import TYPE_CHECKING
 
 from launcher.errors import InputError, Option, Part, brief
 from launcher.sampling_params import DEFAULT_NEW_TOKENS, SamplingParams
 from launcher.tokenizer.encoding import encode_text
+from launcher.tokenizer.text_tokenizer import as_token_ids, require_in_vocabulary
 from launcher.tokenizer.token_rules import TokenRules, end_tokens_of, token_rules
 from launcher.tokenizer.vocabulary import Vocabulary
 
@@ -85,12 +85,7 @@ class InputProcessor:
 
     def _checked(self, start: list[int], body: list[int]) -> list[int]:
         tokens = self._fit(start + body or self._start_of_text(), len(start))
-        if min(tokens) < 0 or max(tokens) >= self.vocabulary.size:
-            stray = next(token for token in tokens if not 0 <= token < self.vocabulary.size)
-            raise InputError(
-                f"the token id {brief(stray)} is outside the model's vocabulary, 0 to {self.vocabulary.size - 1}. "
-                "Use the tokenizer that the model was trained with."
-            )
+        require_in_vocabulary(tokens, self.vocabulary)
         return tokens
 
     def encode_pair(self, pair: object) -> tuple[list[int], int]:
@@ -115,12 +110,10 @@ class InputProcessor:
         if isinstance(prompt, str):
             prompt = self._worth_tokenizing(prompt)
             return encode_text(self.vocabulary.require_tokenizer("a text prompt"), prompt)
-        listed = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-        if isinstance(listed, list | tuple):
-            kinds = set(map(type, listed))
-            if all(kind is not bool and issubclass(kind, Integral) for kind in kinds):
-                return list(map(int, listed))
-        raise InputError(f"the prompt is {brief(prompt)}, but it must be text or a list of whole token ids.")
+        tokens = as_token_ids(prompt)
+        if tokens is None:
+            raise InputError(f"the prompt is {brief(prompt)}, but it must be text or a list of whole token ids.")
+        return tokens
 
     def _worth_tokenizing(self, text: str) -> str:
         if len(text) > MOST_PROMPT_CHARACTERS:

@@ -114,9 +114,9 @@ def test_an_unknown_model_is_bad_input_and_no_network_is_a_failure(hub):
 
 def test_settings_on_the_hub_are_fetched_even_if_the_weights_were_cached_without_them(hub):
     launch("convert", "--config", "owner/tiny", "--to", "orbax", "--output", hub.folder.with_name("a"), **hub.settings)
-    (hub.folder / "generation_config.json").write_text('{"num_beams": 4}')
+    (hub.folder / "generation_config.json").write_text('{"penalty_alpha": 4}')
     settings = hub.settings | {"LAUNCH_CACHE_DIR": hub.folder.with_name("no listing")}
-    assert "num_beams is 4" in refusal("predict", "--config", "owner/tiny", "a", **settings)
+    assert "penalty_alpha is 4" in refusal("predict", "--config", "owner/tiny", "a", **settings)
 
 
 def test_an_adapter_and_its_base_by_hub_id(hub, tmp_path):

@@ -1,11 +1,14 @@
 """generation_config.json, and the same keys in an old config.json."""
 
 import json
+import math
 
 import pytest
 
 import launcher
 from launcher import InputError
+from launcher.config.generation import GenerationConfig
+from launcher.sampling_params import SamplingParams
 from tests.command import launch, records, refusal
 from tests.model_settings import in_transformers, needs_transformers, with_files
 from tests.opening import converted, opened
@@ -49,11 +52,30 @@ def test_an_old_config_gives_only_what_somebody_chose(tmp_path):
     assert opened(chosen).sampling_defaults.options == {"top_p": 0.5, "samples": 2, "stop": "x"}
 
 
+def test_each_computed_key_gives_its_option_and_yields_to_the_user():
+    values = {"num_beams": 4, "length_penalty": 2.0, "early_stopping": True, "temperature": 0.7, "min_length": 9}
+    values |= {"min_p": 0.1, "typical_p": 0.9, "no_repeat_ngram_size": 3, "bad_words_ids": [[5, 6]]}
+    values |= {"suppress_tokens": [0], "sequence_bias": [[[7], 1.5]]}
+    config = GenerationConfig("generation_config.json", values)
+    assert config.uncomputed_keys() == []
+    own = {"beams": 4, "length_penalty": 2, "early_stopping": True, "temperature": 0, "min_length": 9, "min_p": 0.1}
+    own |= {"typical_p": 0.9, "no_repeat_ngram": 3, "ban": [[5, 6]], "logit_bias": {0: -math.inf, 7: 1.5}}
+    for given, changes in [
+        ({}, {}),
+        ({"beams": 1}, {"temperature": 0.7}),
+        ({"temperature": 1.2}, {"beams": 1}),
+        ({"min_new_tokens": 2}, {"min_length": 0}),
+        ({"ban": "a", "logit_bias": {"7": -1}}, {"ban": [[5, 6], "a"], "logit_bias": {0: -math.inf, 7: -1}}),
+    ]:
+        assert config.defaults().resolve(given) == SamplingParams(**own | given | changes)
+
+
 @pytest.mark.parametrize(
     "values",
     [
-        *({"num_beams": 4}, {"no_repeat_ngram_size": 2}, {"bad_words_ids": [[5]]}, {"suppress_tokens": [0]}),
-        *({"min_new_tokens": 3}, {"typical_p": 0.9}, {"forced_eos_token_id": 0}, {"sequence_bias": [[[5], 1.0]]}),
+        *({"num_beams": 4, "do_sample": True}, {"num_beam_groups": 2}, {"begin_suppress_tokens": [0]}),
+        *({"penalty_alpha": 0.6}, {"forced_eos_token_id": 0}, {"sequence_bias": [[[5, 6], 1.0]]}),
+        *({"num_beams": 99}, {"bad_words_ids": [5]}, {"sequence_bias": [[[5], "a"]]}, {"early_stopping": "soon"}),
         *({"top_p": 1.5}, {"top_k": "many"}, {"do_sample": "no"}, {"eos_token_id": "</s>"}),
     ],
     ids=str,
@@ -66,11 +88,11 @@ def test_a_setting_that_is_not_computed_is_refused_by_name(tmp_path, values):
 
 
 def test_doctor_reports_such_a_setting_and_convert_carries_it(tmp_path):
-    tiny = with_files(tmp_path / "source", config={"no_repeat_ngram_size": 3})
-    assert "config.json: no_repeat_ngram_size is 3" in refusal("predict", "--config", tiny, "a")
-    assert "no_repeat_ngram_size" in launch("doctor", "checkpoint", "--config", tiny, status=1).stdout
+    tiny = with_files(tmp_path / "source", config={"penalty_alpha": 3})
+    assert "config.json: penalty_alpha is 3" in refusal("predict", "--config", tiny, "a")
+    assert "penalty_alpha" in launch("doctor", "checkpoint", "--config", tiny, status=1).stdout
     output = converted(tiny, tmp_path / "out", "safetensors")
-    assert json.loads((output / "generation_config.json").read_text())["no_repeat_ngram_size"] == 3
+    assert json.loads((output / "generation_config.json").read_text())["penalty_alpha"] == 3
 
 
 GENERATE = """
@@ -81,7 +103,8 @@ print(model.generate(torch.tensor([[3, 0, 250]]))[0, 3:].tolist())
 
 @needs_transformers
 def test_transformers_generates_the_same_from_the_same_settings(tmp_path):
-    own = {"do_sample": False, "repetition_penalty": 1.5, "max_new_tokens": 30}
+    own = {"do_sample": False, "repetition_penalty": 1.5, "max_new_tokens": 30, "no_repeat_ngram_size": 2}
+    own |= {"min_length": 6, "suppress_tokens": list(range(100)), "bad_words_ids": [[250, 250], [END]]}
     tiny = with_files(tmp_path / "source", spare_rows=0, generation_config=own)
     unended = launcher.load(tiny).generate([[3, 0, 250]])[0].tokens
     write_json(tiny.folder / "generation_config.json", own | {"eos_token_id": [END, unended[12]]})

@@ -5,6 +5,7 @@ import pytest
 
 import launcher
 from launcher.tokenizer.detokenizer import Detokenizer
+from tests.reference.decoding import processed
 from tests.reference.numpy_model import log_softmax
 from tests.tiny import END, TOKENS, byte_tokenizer, make_tiny
 
@@ -12,26 +13,32 @@ PROMPT = [7, 200, 7, 31]
 
 
 def expected_distribution(
-    logits, temperature, top_k=0, top_p=1.0, repetition_penalty=1.0, entmax=False, top_p_first=False
+    logits, temperature, top_k=0, top_p=1.0, min_p=0, typical_p=1, entmax=False, top_p_first=False, **processors
 ):
     if entmax:
         candidates = np.maximum(
             0.3 * logits - np.linspace(0.3 * logits.max() - 1, 0.3 * logits.max(), 9999)[:, None], 0
         )
         return min(candidates ** (1 / 0.3), key=lambda weights: abs(weights.sum() - 1))
-    scores = logits.copy()
-    for token in set(PROMPT):
-        scores[token] *= 1 / repetition_penalty if scores[token] > 0 else repetition_penalty
+    scores = processed(logits, PROMPT, len(PROMPT), **processors)
     order = np.argsort(-scores)[: top_k or None]
     kept = np.exp(log_softmax(scores[order] / temperature))
     worth = np.exp(log_softmax(scores[order])) if top_p_first else kept
     kept[np.cumsum(worth) - worth >= top_p] = 0
+    kept[kept < min_p * kept.max()] = 0
+    if typical_p < 1:
+        left = kept[kept > 0] / kept.sum()
+        by_distance = np.argsort(np.abs(np.log(left) - left @ np.log(left)))
+        kept[by_distance[np.cumsum(left[by_distance]) - left[by_distance] >= typical_p]] = 0
     probabilities = np.zeros(len(scores))
     probabilities[order] = kept / kept.sum()
     return probabilities
 
 
 EVERY_FILTER = {"temperature": 1.2, "top_k": 12, "top_p": 0.7, "repetition_penalty": 1.8}
+
+EVERY_CONTROL = {"temperature": 2.0, "top_k": 40, "top_p": 0.9, "min_p": 0.12, "typical_p": 0.7}
+EVERY_CONTROL |= {"repetition_penalty": 1.8, "logit_bias": {7: 6.0, 8: 4.0}, "ban": [[31, 8], [7, 9]]}
 
 
 @pytest.mark.parametrize(
@@ -44,6 +51,11 @@ EVERY_FILTER = {"temperature": 1.2, "top_k": 12, "top_p": 0.7, "repetition_penal
         ("numba", {"temperature": 4.0, "top_p": 0.1}),
         ("numba", {"temperature": 3.0, "top_p": 0.6, "top_p_first": True}),
         ("numba", EVERY_FILTER),
+        ("numba", {"temperature": 1.5, "min_p": 0.2}),
+        ("numba", {"temperature": 1.0, "typical_p": 0.3}),
+        ("numba", EVERY_CONTROL),
+        ("numba", EVERY_CONTROL | {"top_k": 70}),  # too many for the shortlist
+        ("jax", EVERY_CONTROL),
         ("jax", EVERY_FILTER),
         ("jax", {"temperature": 50.0, "top_k": 3}),  # most draws need the last round
         ("jax", {"temperature": 1.5, "top_p": 0.6}),
@@ -51,7 +63,7 @@ EVERY_FILTER = {"temperature": 1.2, "top_k": 12, "top_p": 0.7, "repetition_penal
     indirect=["kernels"],
 )
 def test_draws_follow_the_distribution(tiny, kernels, options, request):
-    if kernels == "jax":  # whose draws are slow otherwise
+    if kernels == "jax" or {"min_p", "typical_p"} & options.keys():  # whose draws are slow otherwise
         request.getfixturevalue("optimized")
     draws = 4000
     completions = launcher.load(tiny, batch=64).generate(
@@ -66,7 +78,7 @@ def test_draws_follow_the_distribution(tiny, kernels, options, request):
     assert chi_squared < common.sum() + 4 * np.sqrt(2 * common.sum())
 
 
-@pytest.mark.parametrize("options", [{"top_k": 1}, {"top_p": 0}, {"temperature": 1e-60}])
+@pytest.mark.parametrize("options", [{"top_k": 1}, {"top_p": 0}, {"min_p": 1}, {"temperature": 1e-60}])
 def test_the_narrowest_filters_are_greedy(model, options):
     greedy = model.generate([PROMPT], max_new_tokens=20, temperature=0)
     assert model.generate([PROMPT], max_new_tokens=20, **options) == greedy

@@ -5,9 +5,10 @@ import random
 import zlib
 from collections import Counter
 
+import numpy as np
 import pytest
 
-from launcher.engine.outputs import TokenScore
+from launcher.engine.outputs import Candidate, TokenScore
 from launcher.engine.scheduled_batch import PICK, ScheduledBatch
 from launcher.engine.scheduler import Scheduler
 from launcher.engine.sequence import Sequence
@@ -15,6 +16,7 @@ from launcher.mesh.shapes import PAGE, StepShape, WorkShape
 from launcher.sampling_params import SamplingParams
 from launcher.tokenizer.input_processor import InputProcessor
 from launcher.tokenizer.vocabulary import Vocabulary
+from tests.reference.decoding import beam_search
 
 VOCABULARY = Vocabulary(50, 50, (), None)
 
@@ -22,6 +24,10 @@ VOCABULARY = Vocabulary(50, 50, (), None)
 def following(views):
     """The stand-in's next token, from the tokens that each kind of layer has in view."""
     return zlib.crc32(bytes(token for view in views for token in view)) % 50
+
+
+def stand_in_logprobs(views):
+    return -np.random.default_rng(zlib.crc32(bytes(token for view in views for token in view))).uniform(0, 9, 50)
 
 
 def alone(prompt, count, windows):
@@ -52,6 +58,8 @@ class Harness:
         if batch.is_prefill and not self.is_dynamic:
             assert all(chunk.is_prefill for chunk in chunks)
             assert StepShape.for_prefill(chunks, self.shape)
+        for entry in batch.entries:
+            self.copy_pages(entry)
         scores = [self.run(entry) for entry in batch.entries]
         for chunk, own in zip(chunks, scores, strict=True):
             self.scheduler.update(chunk, own)
@@ -63,6 +71,12 @@ class Harness:
         count = self.chance.randint(0, min(chunk.room, 5))
         tokens = alone(chunk.sequence.tokens, count, self.windows)[chunk.stop :]
         return chunk.with_draft_tokens([token if self.chance.random() < 0.8 else 49 - token for token in tokens])
+
+    def copy_pages(self, entry):
+        for kind, source in enumerate(entry.copy_from):
+            target = entry.block_tables[kind][entry.start // PAGE]
+            for slot in range(PAGE):
+                self.cache[entry.replica, kind, target, slot] = self.cache.get((entry.replica, kind, source, slot))
 
     def run(self, entry):
         pools = self.scheduler.managers[entry.replica].pools
@@ -77,8 +91,12 @@ class Harness:
         scores = []
         for stop, known in enumerate(entry.next_tokens, entry.stop - len(entry.next_tokens) + 1):
             spans = [range(max(0, stop - (window or stop)), stop) for window in self.windows]
-            views = ([self.cache[slot(kind, position)] for position in span] for kind, span in enumerate(spans))
+            views = [[self.cache[slot(kind, position)] for position in span] for kind, span in enumerate(spans)]
             scores.append(TokenScore(following(views) if known == PICK else known, -float(stop), (), ()))
+        if scores and entry.options.candidates:
+            values = stand_in_logprobs(views)
+            best = np.argsort(-values)[: entry.options.candidates].tolist()
+            scores[-1] = scores[-1]._replace(candidates=[Candidate(each, values[each], -1) for each in best])
         return scores
 
     def check_pages(self):
@@ -204,3 +222,56 @@ def test_no_more_start_than_the_pages_will_hold(is_dynamic):
         harness.step()
         in_flight.append(len(harness.scheduler.managers[0].tables))
     assert (max(in_flight), harness.scheduler.preemptions) == (16, 0)
+
+
+def new_search(prompt, count, samples=1, **options):
+    params = SamplingParams(max_new_tokens=count, temperature=0, samples=samples, **options)
+    processor = InputProcessor(VOCABULARY, 384, params)
+    return [Sequence(prompt, sample, processor, 0) for sample in range(samples)]
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_beams_find_the_same_however_short_rows_and_pages_are(seed):
+    chance = random.Random(seed)
+    windows = chance.choice([(None,), (None, 70), (9,)])
+    shape = WorkShape(chance.choice([1, 3, 8]), 192, chance.choice([3, 4, 12]), 256)
+    harness = Harness(shape, windows, chance.choice([1, 2]), seed % 2 == 0, seed)
+
+    def logprobs(tokens):
+        return stand_in_logprobs(tokens[-(window or len(tokens)) :] for window in windows)
+
+    expected = {}
+    for _ in range(5):
+        prompt, count = chance.choices(range(50), k=chance.choice([1, 58, 63, 64, 125])), chance.choice([1, 12])
+        options = {"beams": chance.choice([2, 4]), "stop_token": [3, 4], "length_penalty": chance.choice([0, 1, 2])}
+        search = new_search(prompt, count, chance.choice([1, 2]), **options)
+        expected |= zip(search, beam_search(logprobs, prompt, count, **options), strict=False)
+        expected[new_sequence(prompt, 20, 192)] = alone(prompt, 20, windows)[len(prompt) :]
+    waiting, running = list(expected), []
+    for _ in range(3000):
+        while waiting and harness.scheduler.room:
+            running.append(waiting.pop(0))
+            harness.scheduler.add(running[-1])
+        harness.step()
+        running = [each for each in running if not each.is_ended]
+        if running and chance.random() < 0.01:
+            cancelled = running.pop(chance.randrange(len(running)))
+            harness.scheduler.remove(cancelled)
+            del expected[cancelled]
+        if not (waiting or running):
+            break
+    assert [each.completion().tokens for each in expected] == list(expected.values())
+    assert all(pool.available == pool.size for manager in harness.scheduler.managers for pool in manager.pools)
+    assert harness.scheduler.room == shape.max_seqs * len(harness.scheduler.managers)
+
+
+def test_beams_and_their_samples_compute_and_hold_their_prompt_once():
+    harness = Harness(WorkShape.holding(4, 384))
+    search = new_search(random.Random(0).choices(range(50), k=330), 20, samples=3, beams=4)
+    for sequence in search:
+        harness.scheduler.add(sequence)
+    computed = 0
+    while not search[-1].is_ended:
+        computed += sum(chunk.stop - chunk.start for chunk in harness.step())
+        assert harness.pages_held() <= 5 + 4
+    assert computed == 330 + 4 * 19
