@@ -80,10 +80,7 @@ class Packer:
 
     def step_shape(self, chunks: list[InputChunk]) -> StepShape | None:
         """The smallest compiled size that holds the chunks, or None if there is none."""
-        replicas: list[list[range]] = [[] for _ in self._latest]
-        for chunk in chunks:
-            replicas[chunk.replica].append(range(chunk.start, chunk.stop))
-        return StepShape.for_prefill(replicas, self._shape)
+        return StepShape.for_prefill(chunks, self._shape)
 
     def _continued(self) -> list[InputChunk]:
         """The next chunk of each input that the last step left unfinished."""
