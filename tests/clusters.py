@@ -103,6 +103,16 @@ def slurm_site():
         yield site
 
 
+def final_state(site, job):
+    """The state that a batch job ends in. `sbatch --wait` would look only after 2, 10 and 42 seconds."""
+    deadline = time.monotonic() + 300
+    while True:
+        state = site.run("squeue", "--noheader", "--states=all", "--format=%T", "--jobs", job).stdout.strip()
+        if state not in ("PENDING", "RUNNING", "COMPLETING") or time.monotonic() > deadline:
+            return state
+        time.sleep(0.5)
+
+
 def _write_settings(folder):
     (folder / "munge.key").touch(0o600)
     (folder / "munge.key").write_bytes(os.urandom(128))

@@ -18,7 +18,7 @@ from launcher.util.sizes import ceil_div, format_bytes
 
 _LABEL_WIDTH = 10
 _BAR_WIDTH = 20
-_LONGEST_EXCESS = 10
+_LONGEST_EXCESS = 8
 _MOST_BARS = 8
 _MOST_RIVALS = 3
 _PARTS = {"weights": ("█", "blue"), "cache": ("▓", "cyan"), "activations": ("▒", "magenta"), "runtime": ("░", "white")}
@@ -79,7 +79,8 @@ def _memory_rows(best: Candidate) -> Iterator[Text]:
     if left_out := sum(map(len, groups[_MOST_BARS:])):
         yield _row("", f"and {left_out} more with more room")
     legend = [Text.assemble(_PARTS[name], f" {name} {format_bytes(size)}") for name, size in vars(best.memory).items()]
-    yield _row("", Text("  ").join(legend))
+    for start in range(0, len(legend), 2):  # two to a row, which a narrow terminal holds
+        yield _row("", Text("  ").join(legend[start : start + 2]))
     if plan.draft_model_bytes:
         yield _row("", f"speculation may take {format_bytes(plan.draft_model_bytes)} more")
     if plan.platform != "cpu":
@@ -99,7 +100,7 @@ def _names(devices: list[Device]) -> str:
 def _use(need: int, room: int, devices: int) -> Text:
     use = Text(f"{format_bytes(need)} of {format_bytes(room)}{' each' if devices > 1 else ''}")
     if need > room:
-        use.append(f": {format_bytes(need - room)} too much", "bold red")
+        use.append(f": {format_bytes(need - room)} over", "bold red")
     return use
 
 

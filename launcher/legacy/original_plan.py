@@ -7,6 +7,7 @@ from typing import Any
 
 from launcher.checkpoints.folders import PlainFolder
 from launcher.config.mesh_transformer_jax import script_shard_counts
+from launcher.devices.device import by_kind
 from launcher.errors import DeviceError, InputError
 from launcher.legacy.mesh_tensorflow import MtfLayout, derive_layout, device_name, objection
 from launcher.legacy.mesh_transformer_jax import MtjMesh, derive_mtj_mesh
@@ -86,6 +87,8 @@ class OriginalPlan:
         on_cpu = self.planning.devices[0].platform == "cpu"
         if isinstance(mesh, MtfLayout) and self._is_bfloat16 and on_cpu:
             return "gpt-neo cannot run bfloat16 weights on a CPU, where its TensorFlow has no kernels for them"
+        if isinstance(mesh, MtjMesh) and len(by_kind(self.planning.devices)) > 1:
+            return "mesh-transformer-jax puts every visible card in one mesh, and XLA refuses unlike ones"
         if mesh is None or mesh.fits:
             return None
         need = f"needs {format_bytes(mesh.bytes_per_device)} on each device even at best, which these do not have"

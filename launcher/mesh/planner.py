@@ -89,7 +89,7 @@ class Plan:
     def _shape_within(self, work: Work, budget: int) -> WorkShape:
         demand = self.demand
         most_seqs = ceil_div(demand.batch, self.mesh.data) if demand.batch else _DEFAULT_MAX_SEQS[self.platform]
-        per_replica = ceil_div(work.sequences, self.mesh.data)
+        per_replica = ceil_div(work.sequences, self.mesh.data) * work.beams  # a search's beams share one replica
         prefill_rows = PREFILL_ROWS if self.platform == "cpu" else ACCELERATOR_PREFILL_ROWS
         shape = WorkShape.for_work(per_replica, most_seqs, work.longest, demand.context, prefill_rows)
         while (memory := self.memory(shape, work.scoring)).total > budget:

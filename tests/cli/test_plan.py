@@ -50,7 +50,7 @@ def test_the_report_draws_like_devices_once_and_gives_its_reason():
 def test_an_overfull_bar_sticks_out_by_the_shortfall():
     result = plan_command("--config", "gpt-j-6b", "--devices", "cpu-20GB", status=3)
     (bar,) = bars(result.stdout)
-    need, excess = re.search(r"\]!{4,8} ([\d.]+) GB of 19.0 GB: ([\d.]+) GB too much", bar).groups()
+    need, excess = re.search(r"\]!{4,8} ([\d.]+) GB of 19.0 GB: ([\d.]+) GB over", bar).groups()
     assert float(need) > 24.2  # the weights, in float32
     assert float(excess) == pytest.approx(float(need) - 19, abs=0.1)
     assert f"{excess} GB short" in result.stderr
@@ -60,6 +60,12 @@ def test_cards_with_other_room_get_bars_of_their_own(host, monkeypatch):
     add_gpus(host, monkeypatch, FakeCard("GPU-a"), FakeCard("GPU-b", users={1: 70 * GIB}), FakeCard("GPU-c"))
     report = CliRunner().invoke(app, ["plan", "--config", "gpt-j-6b", "--mesh", "model:3"]).output
     assert [re.search(r"gpu:\S+", bar)[0] for bar in bars(report)] == ["gpu:1", "gpu:0,2"]
+
+
+def test_unlike_cards_suit_us_but_not_mesh_transformer_jax(host, monkeypatch, tmp_path):
+    add_gpus(host, monkeypatch, FakeCard("GPU-a", "NVIDIA A100"), FakeCard("GPU-b", "NVIDIA T1000", 4 * GIB))
+    report = CliRunner().invoke(app, ["plan", "--config", str(write_json(tmp_path / "6B.json", GPT_J_6B))]).output
+    assert "on NVIDIA A100, since" in report and "XLA refuses unlike ones" in report
 
 
 def test_an_unknown_card_gets_the_known_ones():
