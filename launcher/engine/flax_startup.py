@@ -19,6 +19,7 @@ from launcher.runtime.device_mesh import device_mesh
 from launcher.runtime.kernels import native_types
 from launcher.runtime.lifetime import RUNTIME
 from launcher.storage import HALF_TYPES
+from launcher.tokenizer.text_tokenizer import TextTokenizer
 from launcher.util.copying import copy_values
 from launcher.util.parameter_names import is_table
 
@@ -46,7 +47,8 @@ def start_flax(preflight: FlaxPreflight) -> tuple[CausalLM, dict[str, Any]]:
             tensor = tensors[name].transposed() if is_table(name) else tensors[name]
             parameters[name] = _on_mesh(tensor, parameter_sharding(parameter, mesh))
     arithmetic = Arithmetic(native_types(mesh.local_devices[0]), precision)
-    return CausalLM(spec, mesh, arithmetic, plan.demand.context), {"params": as_tree(parameters)}
+    module = CausalLM(spec, mesh, arithmetic, plan.demand.context, TextTokenizer(preflight.vocabulary))
+    return module, {"params": as_tree(parameters)}
 
 
 def _on_mesh(tensor: Tensor, sharding: NamedSharding) -> jax.Array:

@@ -9,7 +9,7 @@ from launcher.tokenizer.sentencepiece import AnyTokenizer
 from launcher.tokenizer.vocabulary import Vocabulary
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)  # a Flax module hashes and prints its fields
 class TextTokenizer:
     """A model's tokenizer, as `model.tokenizer` gives it."""
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from functools import partial, reduce
 from operator import getitem
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import flax.linen as nn
 import jax
@@ -30,6 +30,9 @@ from launcher.model.transformer import Transformer
 from launcher.spec import ModelSpec
 from launcher.util.parameter_names import parameter_path
 
+if TYPE_CHECKING:
+    from launcher.tokenizer.text_tokenizer import TextTokenizer
+
 _INITIALIZERS = {"bias": nn.initializers.zeros, "scale": nn.initializers.ones}
 _MATRIX_INITIALIZER = nn.initializers.normal(0.02)  # GPT-2's
 
@@ -41,6 +44,7 @@ class CausalLM(nn.Module):
     mesh: Mesh
     arithmetic: Arithmetic
     context: int  # the most positions, with any virtual tokens
+    tokenizer: "TextTokenizer | None" = None  # for the caller; the module takes only ids
 
     @nn.compact
     def __call__(self, tokens: Any) -> Array:
