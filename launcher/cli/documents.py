@@ -3,13 +3,13 @@
 import hashlib
 import tempfile
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from launcher.cli.console import log
-from launcher.cli.prompt_files import name_of, read_in_pieces
+from launcher.cli.prompt_files import name_of, note_features, read_in_pieces, unseen_features
 from launcher.errors import InputError
 from launcher.tokenizer.long_text import encode_in_parts
 from launcher.tokenizer.text_tokenizer import require_in_vocabulary
@@ -26,6 +26,7 @@ class Document:
     num_tokens: int = 0
     num_bytes: int = 0  # of its text in UTF-8, without a byte order mark, and with one byte for each line's end
     is_blank: bool = True
+    unseen: set[str] = field(default_factory=set)  # features of its text that an editor does not show
 
 
 class DocumentList:
@@ -62,6 +63,7 @@ class DocumentList:
             raise InputError(f"{document.name} is empty, so there is nothing to score. Leave it out.")
         if document.num_tokens < 2:
             raise InputError(f"{document.name} is too short: the first token is not scored. Give two or more.")
+        note_features(sorted(document.unseen), document.name)
         return document
 
     def _append(self, document: Document, ids: list[int]) -> None:
@@ -79,13 +81,17 @@ class _Unreadable(InputError):
 def _measured(path: Path, document: Document) -> Iterator[str]:
     """A file's text in pieces, which are counted into its document as they pass."""
     next_report = _BYTES_BETWEEN_REPORTS
+    tail = ""
     try:
         for piece in read_in_pieces(path, "the file"):
             document.num_bytes += len(piece.encode())
             document.is_blank = document.is_blank and piece.isspace()
+            document.unseen.update(unseen_features(f"{tail}{piece}."))  # with a full stop, since it may go on
+            tail = (tail + piece)[-2:]
             if document.num_bytes >= next_report:
                 log.info("%s: tokenized %d MB", document.name, next_report // 1_000_000)
                 next_report += _BYTES_BETWEEN_REPORTS
             yield piece
     except InputError as error:
         raise _Unreadable(*error.parts) from None
+    document.unseen.update(unseen_features(tail.removesuffix("\n")))

@@ -6,7 +6,7 @@ import re
 import select
 import sys
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -101,17 +101,26 @@ def _whole_prompt(text: str, origin: str) -> RawPrompt:
 
 
 def _note_unseen(text: str, origin: str) -> bool:
-    """Notes the features of a text that change its continuation, but do not show in an editor. False if none."""
+    """Notes a text's `unseen_features`. False if it has none."""
+    unseen = unseen_features(text)
+    note_features(unseen, origin)
+    return bool(unseen)
+
+
+def note_features(unseen: Collection[str], origin: str) -> None:
+    if unseen:
+        log.warning("%s has %s. The model reads the text as it is", origin, " and ".join(unseen))
+
+
+def unseen_features(text: str) -> list[str]:
+    """The features of a text that change what the model makes of it, but do not show in an editor."""
     features = {
-        "blank lines or spaces at its end": text[-1].isspace(),
+        "blank lines or spaces at its end": text[-1:].isspace(),
         "spaces at the end of a line": " \n" in text.rstrip(),
         "no-break spaces": "\xa0" in text,
         "accents apart from their letters (Unicode NFD)": not unicodedata.is_normalized("NFC", text),
     }
-    unseen = [kind for kind, is_there in features.items() if is_there]
-    if unseen:
-        log.warning("%s has %s. The model reads the text as it is", origin, " and ".join(unseen))
-    return bool(unseen)
+    return [kind for kind, is_there in features.items() if is_there]
 
 
 def _read_lines(path: Path) -> Iterator[RawPrompt]:

@@ -18,7 +18,6 @@ from launcher.preflight.purposes import FlaxPreflight, with_head_tied
 from launcher.runtime.device_mesh import device_mesh
 from launcher.runtime.kernels import native_types
 from launcher.runtime.lifetime import RUNTIME
-from launcher.storage import HALF_TYPES
 from launcher.tokenizer.text_tokenizer import TextTokenizer
 from launcher.util.copying import copy_values
 from launcher.util.parameter_names import is_table
@@ -28,10 +27,8 @@ log = logging.getLogger(__name__)
 
 def start_flax(preflight: FlaxPreflight) -> tuple[CausalLM, dict[str, Any]]:
     precision = preflight.run.precision
-    if precision not in ("auto", *HALF_TYPES):
-        raise InputError(
-            Given("precision", precision), ", but integers have no gradient. Use auto, bfloat16 or float16."
-        )
+    if precision not in ("auto", "bfloat16"):  # integers have no gradient, and float16's would underflow
+        raise InputError(Given("precision", precision), ", in which gradients are lost. Use auto or bfloat16.")
     plan, devices, _ = start_run(preflight)
     mesh = device_mesh(devices, plan.mesh)
     spec, tensors = with_head_tied(preflight)

@@ -80,7 +80,7 @@ class Model:
         samples = range(processor.params.samples)
         sequences = (self.new_sequence(prompt, sample, processor) for prompt in encoded for sample in samples)
         longest = processor.longest(max(map(len, encoded)))
-        work = Work(len(encoded) * max(len(samples), processor.params.beams), longest, processor.params.logprobs)
+        work = Work(len(encoded) * len(samples), longest, processor.params.logprobs, processor.params.beams)
         return [sequence.completion() for sequence in self.run(sequences, work) if sequence.finish_reason]
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
@@ -92,7 +92,7 @@ class Model:
                 Given("samples", processor.params.samples), ", but a stream is one completion. Use generate."
             )
         sequence = self.new_sequence(processor.encode(prompt), 0, processor)
-        heads = self.run([sequence], Work(processor.params.beams, sequence.longest, processor.params.logprobs))
+        heads = self.run([sequence], Work(1, sequence.longest, processor.params.logprobs, processor.params.beams))
         return filter(None, (head.release_text() for head in heads))
 
     def score(self, pairs: Iterable[tuple[Prompt, Prompt]], *, truncate: bool = False) -> list[Score]:

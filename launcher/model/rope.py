@@ -26,4 +26,6 @@ def apply_rope(qkv: Array, cos_sin: Array, spec: ModelSpec) -> Array:
         first, second = jnp.split(x, 2, -1)
         pair_axis = -2
     rotated = jnp.stack([first * cos - second * sin, second * cos + first * sin], pair_axis)
-    return qkv.at[:, :2, :, : spec.rotary_dims].set(rotated.reshape(x.shape))
+    # Joined, not set in place: on jax 0.10's CPU, such an update gives wrong values once a reshape is fused with it.
+    queries_and_keys = jnp.concatenate([rotated.reshape(x.shape), qkv[:, :2, :, spec.rotary_dims :]], -1)
+    return jnp.concatenate([queries_and_keys, qkv[:, 2:]], 1)

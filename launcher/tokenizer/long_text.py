@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from launcher.errors import InputError
+from launcher.tokenizer.encoding import encode_text
 from launcher.tokenizer.input_processor import MOST_PROMPT_CHARACTERS
 from launcher.tokenizer.sentencepiece import AnyTokenizer
-from launcher.tokenizer.text_tokenizer import encode_text
 
 _MARGIN = 256  # characters on each side of a cut; more than any token has
 _CUTS_TRIED = 32  # for each piece that comes

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from numbers import Integral
 
 from launcher.errors import InputError, brief
-from launcher.tokenizer.sentencepiece import AnyTokenizer
+from launcher.tokenizer.encoding import encode_text, require_unicode
 from launcher.tokenizer.vocabulary import Vocabulary
 
 
@@ -20,6 +20,7 @@ class TextTokenizer:
         tokenizer = self.vocabulary.require_tokenizer("encoding text")
         if not isinstance(text, str):
             raise InputError(f"{brief(text)} is not text. Encode one string at a time.")
+        require_unicode("the text", text)
         start = self.vocabulary.start_tokens if add_special_tokens else ()
         return [*start, *encode_text(tokenizer, text)]
 
@@ -32,22 +33,6 @@ class TextTokenizer:
         require_in_vocabulary(ids, self.vocabulary)
         text: str = tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
         return text
-
-
-def encode_text(tokenizer: AnyTokenizer, text: str) -> list[int]:
-    """A text's own ids, with no start token."""
-    try:
-        text.encode()
-    except UnicodeError as error:
-        raise InputError(f"the text is not valid Unicode ({error}). Give it as UTF-8.") from None
-    try:
-        ids: list[int] = tokenizer.encode(text, add_special_tokens=False).ids
-    except Exception:  # tokenizers raises the bare class where a table has no unknown token
-        stray = next((character for character in text if tokenizer.token_to_id(character) is None), None)
-        if stray is None:
-            raise
-        raise InputError(f"the model has no token for the character {brief(stray)}. Leave it out.") from None
-    return ids
 
 
 def as_token_ids(value: object) -> list[int] | None:

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 import launcher
 from launcher import InputError
 from launcher.cli.app import app
+from launcher.cli.documents import DocumentList
 from launcher.mesh.shapes import WorkShape
 from launcher.options import ModelOptions, RunOptions
 from launcher.preflight.purposes import ScoringPreflight
@@ -103,6 +104,16 @@ def test_a_file_from_windows_reads_the_same(tiny, book):
     plain = report(tiny, book)
     book.write_bytes(TEXT.replace("\n", "\r\n").encode("utf-8-sig"))
     assert report(tiny, book) == plain
+
+
+def test_what_an_editor_hides_is_noted(model, book):
+    for text, expected in (
+        ("the inn\n", []),
+        ("the\xa0inn\n\n", ["blank lines or spaces at its end", "no-break spaces"]),
+    ):
+        book.write_bytes(text.encode())
+        (document,) = DocumentList([book], model.vocabulary).documents
+        assert sorted(document.unseen) == expected
 
 
 @pytest.mark.parametrize(

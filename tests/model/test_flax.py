@@ -46,7 +46,7 @@ def test_each_family(tmp_path, family, mesh):
     leaves = jax.tree.leaves(variables)
     assert {leaf.dtype.name for leaf in leaves} == {"float32"}
     assert sum(leaf.size for leaf in leaves) == sum(tensor.size for tensor in tiny.tensors.values())
-    prompts = random_prompts(0, [20] * 3)
+    prompts = random_prompts(0, [20] * (3 if mesh else 1))  # XLA compiles a batch of one in another way
     logits = jax.jit(module.apply)(variables, np.array(prompts))
     np.testing.assert_allclose(logits, [tiny.logits(prompt) for prompt in prompts], atol=1e-4, rtol=0)
 
@@ -101,8 +101,9 @@ def test_16_bit_products_and_wrong_input(tmp_path):
     for wrong in ([3, 9], [[3.0]], [[0] * 97]):
         with pytest.raises(InputError, match="tokens"):
             module.apply(variables, wrong)
-    with pytest.raises(InputError, match="integers have no gradient"):
-        launcher.load_flax(tiny, precision="int8")
+    for precision in ("float16", "int8"):
+        with pytest.raises(InputError, match="gradients are lost"):
+            launcher.load_flax(tiny, precision=precision)
 
 
 @needs_orbax
