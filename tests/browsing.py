@@ -43,16 +43,26 @@ _HIGHLIGHTED = """(layer) => [...CSS.highlights.get(layer) ?? []].map(
   (range) => mirror.textContent.slice(range.startOffset, range.endOffset))"""
 
 
-def start_browser(playwright, name):
+def start_browser(playwright, name, downloads):
     path = shutil.which(name) or shutil.which(f"{name}-esr")
     if path is None:
         pytest.skip(f"needs {name}")
     if name == "chromium":
-        return playwright.chromium.launch(executable_path=path, args=_CHROMIUM_OPTIONS)
+        return playwright.chromium.launch(executable_path=path, args=_CHROMIUM_OPTIONS, downloads_path=downloads)
     # This channel speaks WebDriver BiDi, and so needs no patched build.
     return playwright.firefox.launch(
-        channel="moz-firefox", executable_path=path, firefox_user_prefs=_FIREFOX_PREFERENCES
+        channel="moz-firefox", executable_path=path, firefox_user_prefs=_FIREFOX_PREFERENCES, downloads_path=downloads
     )
+
+
+def open_contexts(browser):
+    """A context for each of the screens."""
+    try:
+        return {name: browser.new_context(**options) for name, options in SCREENS.items()}
+    except playwright_api.Error as error:
+        if "unknown command" in error.message:
+            pytest.skip("this Playwright needs a command that this Firefox lacks; Playwright 1.64 drives Firefox 153")
+        raise
 
 
 class Tab:
@@ -61,6 +71,7 @@ class Tab:
     def __init__(self, page, is_phone):
         self.page = page
         self.is_phone = is_phone
+        self.can_tap = is_phone and page.context.browser.browser_type.name == "chromium"  # BiDi's tap sends no event
         self.story = page.locator("#text")
         self.status = page.locator("#status")
         self.menu = page.locator("#alternatives")
@@ -96,6 +107,11 @@ class Tab:
         self.page.evaluate("document.querySelector('details').open = true")
         return self.page.get_by_label(label)
 
+    def set(self, label, value):
+        field = self.setting(label)
+        field.clear()
+        field.press_sequentially(value)  # over BiDi, `fill` leaves a number field empty
+
     def restore(self, attempt):
         self.show_panel("Attempts")
         self.page.locator("#attempts button", has_text=attempt).click()
@@ -108,10 +124,12 @@ class Tab:
         box = self.page.evaluate(_BOX, offset)
         x = box["x"] + box["width"] / 2
         y = box["y"] + box["height"] / 2
-        if self.is_phone:
+        if not self.is_phone:
+            self.page.mouse.move(x, y)
+        elif self.can_tap:
             self.page.touchscreen.tap(x, y)
         else:
-            self.page.mouse.move(x, y)
+            self.page.mouse.click(x, y)
         expect(self.menu).to_be_visible()
         return box
 

@@ -3,11 +3,11 @@
 import json
 import math
 import re
-from pathlib import Path
+import time
 
 import pytest
 
-from tests.browsing import SCREENS, Tab, expect, playwright_api, start_browser
+from tests.browsing import SCREENS, Tab, expect, open_contexts, playwright_api, start_browser
 from tests.relay import HANG_UP, KEY, choice, relaying
 from tests.serving import serving
 
@@ -35,11 +35,16 @@ def server(tiny):
         yield server
 
 
+@pytest.fixture(scope="module")
+def downloads(tmp_path_factory):
+    return tmp_path_factory.mktemp("downloads")
+
+
 @pytest.fixture(scope="module", params=["chromium", "firefox"])
-def contexts(request):
+def contexts(request, downloads):
     with playwright_api.sync_playwright() as playwright:
-        browser = start_browser(playwright, request.param)
-        yield {name: browser.new_context(**options) for name, options in SCREENS.items()}
+        browser = start_browser(playwright, request.param, downloads)
+        yield open_contexts(browser)
         browser.close()
 
 
@@ -64,7 +69,7 @@ def open_tab(contexts, screen, relay):
     def open_tab(first_script=None, *, waits=True):
         page = contexts[screen].new_page()
         pages.append(page)
-        page.on("pageerror", errors.append)
+        page.on("pageerror", lambda error: errors.append(error.message))
         page.on("request", lambda request: requested.append(request.url))
         if first_script:
             page.add_init_script(first_script)
@@ -93,6 +98,11 @@ def stories_in(tab):
     return sorted(json.loads(value)["text"] for value in values)
 
 
+def texts_in(folder):
+    finished = [path for path in folder.iterdir() if path.suffix not in (".crdownload", ".part")]
+    return [path.read_text("utf-8") for path in finished]
+
+
 def test_its_files_need_no_key_and_allow_nothing_from_outside(server):
     connection = server.send("/")
     response = connection.getresponse()
@@ -112,7 +122,7 @@ def test_it_writes_what_the_model_does_and_shows_its_probability(tab, model):
     assert writable not in ("", expected.text)  # a random model writes broken characters
     tab.story.fill(prompt)
     for label, value in [("Length", "40"), ("Temperature", "1"), ("Seed", "3")]:
-        tab.setting(label).fill(value)
+        tab.set(label, value)
     tab.write()
     tab.has_story(prompt + writable)
     assert tab.highlighted("model") == [writable]
@@ -122,7 +132,7 @@ def test_it_writes_what_the_model_does_and_shows_its_probability(tab, model):
     results = model.generate(openings, max_new_tokens=1, temperature=0, logprobs=True)
     opening, greedy = next(pair for pair in zip(openings, results, strict=True) if pair[1].text.isalpha())
     tab.story.fill(opening)
-    tab.setting("Temperature").fill("0")
+    tab.set("Temperature", "0")
     tab.write()
     tab.point_at(len(opening))
     expect(tab.menu.locator("[aria-checked=true]")).to_contain_text(f"{greedy.text} {math.exp(greedy.logprobs[0]):.1%}")
@@ -133,7 +143,7 @@ def test_it_writes_what_the_model_does_and_shows_its_probability(tab, model):
 @on_both_screens
 def test_undo_retry_attempts_and_settings_outlast_a_reload(tab, relay):
     tab.story.fill("Once")
-    tab.setting("Temperature").fill("0.5")
+    tab.set("Temperature", "0.5")
     relay.will_write(" upon", " a time")
     tab.write()
     relay.will_write(" more")
@@ -179,7 +189,7 @@ def test_ctrl_z_takes_back_one_thing_at_a_time(tab, relay):
 
 def test_the_story_has_first_claim_on_the_context(tab, relay, model):
     tokenizer = model.vocabulary.tokenizer
-    tab.setting("Length").fill("5000")
+    tab.set("Length", "5000")
     tab.story.fill("the thin ")
     relay.will_write(" end")
     tab.write()
@@ -212,7 +222,10 @@ def test_alternatives_lie_beside_their_word_and_lead_on(tab, relay):
     tab.keys.insert_text(", I wrote")
     expect(tab.page.locator("#unseen")).to_be_visible()
     assert tab.page.evaluate("text.scrollHeight === text.clientHeight")  # the mirror wraps as the text does
+    tab.story.blur()
     word = tab.point_at(len(LONG_STORY + " she l"))
+    if tab.can_tap:
+        expect(tab.story).not_to_be_focused()  # or a keyboard would cover the menu
     menu = tab.menu.bounding_box()
     assert tab.is_on_screen(tab.menu)
     assert min(abs(menu["y"] - word["bottom"]), abs(menu["y"] + menu["height"] - word["top"])) < 10
@@ -278,7 +291,7 @@ def test_keys_and_mistakes_in_the_settings(tab, relay):
     tab.keys.press("Tab")
     expect(tab.page.locator("#continue")).to_be_focused()
 
-    tab.setting("Top-p").fill("7")
+    tab.set("Top-p", "7")
     tab.keys.press("Enter")
     expect(tab.status).to_have_text("Stopped.")
     tab.write()
@@ -286,8 +299,8 @@ def test_keys_and_mistakes_in_the_settings(tab, relay):
     expect(tab.setting("Top-p")).to_be_focused()
     assert len(relay.completions) == 1
 
-    tab.setting("Top-p").fill("")
-    tab.setting("Top-k").fill("1" + "0" * 15)  # which only the server refuses
+    tab.set("Top-p", "")
+    tab.set("Top-k", "1" + "0" * 15)  # which only the server refuses
     tab.write("Retry")
     expect(tab.status).to_contain_text("Nothing was written. Top-k")
     assert "top_p" not in relay.completions[-1]
@@ -361,7 +374,14 @@ def test_two_tabs_follow_each_other_and_keep_both_sides_of_a_conflict(tab, open_
     other.reload()
     tab.has_story("One, two, three")
     other.has_story("One, two, mine")
-    assert stories_in(tab) == ["One, two, mine", "One, two, three"]
+
+    tab.story.fill("Saved here")
+    assert not tab.page.evaluate(WARNS_ON_LEAVING)
+    name = "launch.story." + tab.page.evaluate("location.hash.slice(1)")
+    at_the_same_moment = json.dumps({"text": "Saved there", "revision": "new", "parent": "stale"})
+    other.page.evaluate("([name, value]) => localStorage.setItem(name, value)", [name, at_the_same_moment])
+    expect(tab.status).to_contain_text("Both versions are kept")
+    assert stories_in(tab) == ["One, two, mine", "Saved here", "Saved there"]
 
 
 def test_stories_are_listed_opened_and_deleted(tab):
@@ -404,18 +424,21 @@ def test_full_storage_saves_the_text_first_and_then_warns(tab, relay):
     assert stories_in(tab) == [LONG_STORY + "!"]
 
 
-def test_with_storage_denied_it_still_writes_and_offers_a_download(open_tab, relay):
+def test_with_storage_denied_it_still_writes_and_offers_a_download(open_tab, relay, downloads):
     tab = open_tab("""for (const name of ["localStorage", "sessionStorage"]) {
       Object.defineProperty(window, name, {get() { throw new DOMException("denied", "SecurityError"); }});
     }""")
-    tab.story.fill("Don’t")
+    opening = f"Don’t, {relay.url},"  # unlike that of any other download
+    tab.story.fill(opening)
     relay.will_write(" lose it")
     tab.write()
     expect(tab.page.locator("#storage")).to_contain_text("not being saved")
     assert tab.page.evaluate(WARNS_ON_LEAVING)
-    with tab.page.expect_download() as started:
-        tab.press("Download")
-    assert Path(started.value.path()).read_text("utf-8") == "Don’t lose it"
+    tab.press("Download")
+    deadline = time.monotonic() + 30
+    while f"{opening} lose it" not in texts_in(downloads):  # over BiDi, a download sends no event
+        assert time.monotonic() < deadline
+        tab.page.wait_for_timeout(50)
 
 
 def luminance(colour):
@@ -466,7 +489,7 @@ def test_random_edits_keep_text_and_authorship_through_saving(tab):
         const start = below(text.length + 1);
         const end = Math.min(text.length, start + [0, 1, 3, 300][below(4)]);
         const wanted = text.slice(0, start) + inserted + text.slice(end);
-        const edit = difference(text, wanted, below(2) ? start + inserted.length : 0);
+        const edit = difference(text, wanted, below(2) ? start + inserted.length : null);
         const next = edited(story, edit);
         if (textOf(next) !== wanted) return `text, in round ${round}`;
         authors.splice(edit.start, edit.end - edit.start, ...Array(edit.inserted.length).fill(null));

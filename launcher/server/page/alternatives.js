@@ -89,7 +89,8 @@ export class Alternatives {
       return;
     }
     const { offsetLeft, offsetTop, width, height } = visualViewport; // which leaves out a phone's keyboard
-    const below = offsetTop + height - word.bottom - GAP_PIXELS - EDGE_PIXELS;
+    const bottom = Math.min(offsetTop + height, view.bottom); // it must not cover the buttons
+    const below = bottom - word.bottom - GAP_PIXELS - EDGE_PIXELS;
     const above = word.top - offsetTop - GAP_PIXELS - EDGE_PIXELS;
     const goesBelow = below >= this.#menu.scrollHeight + 2 || below >= above;
     const style = this.#menu.style;

@@ -1,8 +1,8 @@
-// An unseen copy of the text under the text area, which can neither colour a word nor say where one is.
+// A transparent copy of the text under the text area, which can neither colour a word nor say where one is.
 // It is one text node with highlights, since elements would round their widths and so wrap differently.
 
 import { byId } from "./dom.js";
-import { isModels } from "./story.js";
+import { difference, isModels } from "./story.js";
 
 const SURPRISE_BOUNDS = [0.2, 0.03, 0.003]; // each that a probability is below makes the shade stronger
 const SHADES = ["model", "surprise-1", "surprise-2", "surprise-3"];
@@ -11,7 +11,8 @@ const LAYERS = [...SHADES, "unseen", "inspected"]; // later ones cover earlier o
 const node = byId("mirror").appendChild(document.createTextNode(""));
 
 export function setMirrorText(text) {
-  node.data = `${text}\n`; // a text area shows a last, empty line
+  const { start, end, inserted } = difference(node.data, `${text}\n`); // a text area shows a last, empty line
+  node.replaceData(start, end - start, inserted); // the browser then lays out only what changed
 }
 
 /** Colours these { start, end } stretches, in place of those that the layer had. */

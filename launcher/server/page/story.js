@@ -54,17 +54,24 @@ export function edited(story, { start, end, inserted }) {
   return [...before, ...fromText(head + inserted + tail), ...after];
 }
 
-/** The one replacement that turns a text into another. It reaches at least to `caret` in the new text. */
-export function difference(oldText, newText, caret = 0) {
+function sharedStart(first, second, most) {
+  let length = 0;
+  while (length < most && first.charCodeAt(length) === second.charCodeAt(length)) length += 1;
+  return length;
+}
+
+function sharedEnd(first, second, most) {
+  let length = 0;
+  while (length < most && first[first.length - 1 - length] === second[second.length - 1 - length]) length += 1;
+  return length;
+}
+
+/** The one replacement that turns a text into another. Among repeated letters, only the `caret` after it tells where. */
+export function difference(oldText, newText, caret = null) {
   const shorter = Math.min(oldText.length, newText.length);
-  let start = 0;
-  let kept = 0;
-  const mostKept = Math.min(shorter, newText.length - caret);
-  if (caret === 0) {
-    while (start < shorter && oldText[start] === newText[start]) start += 1;
-  }
-  while (kept < mostKept - start && oldText.at(-1 - kept) === newText.at(-1 - kept)) kept += 1;
-  while (start < shorter - kept && oldText[start] === newText[start]) start += 1;
+  const mostKept = caret === null ? shorter - sharedStart(oldText, newText, shorter) : newText.length - caret;
+  const kept = sharedEnd(oldText, newText, Math.min(shorter, mostKept));
+  const start = sharedStart(oldText, newText, shorter - kept);
   return { start, end: oldText.length - kept, inserted: newText.slice(start, newText.length - kept) };
 }
 
