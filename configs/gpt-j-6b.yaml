@@ -2,6 +2,7 @@
 format: 1
 family: gpt-j
 checkpoint: EleutherAI/gpt-j-6b
+float16_revision: float16
 tokenizer: EleutherAI/gpt-j-6b
 layers: 28
 heads: 16

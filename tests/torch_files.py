@@ -28,9 +28,10 @@ class _Instance:
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, file, storages):
+    def __init__(self, file, storages, one_storage):
         super().__init__(file, protocol=2)
         self.storages = storages
+        self.one_storage = one_storage  # of which every tensor is a view, as DeepSpeed saves them
 
     def persistent_id(self, value):
         return ("storage", _TORCH.FloatStorage, value.key, "cpu", 0) if isinstance(value, _Storage) else None
@@ -45,16 +46,21 @@ class _Pickler(pickle.Pickler):
             return kind, (), value.attributes
         if not isinstance(value, np.ndarray) or value.dtype != np.float32:
             return NotImplemented
-        stored, key = np.asfortranarray(value), str(len(self.storages))  # as a transposed view, after one spare item
-        self.storages[key] = bytes(4) + stored.tobytes("F")
+        stored, key = np.asfortranarray(value), str(len(self.storages))  # a transposed view, after a spare item
+        key = "0" if self.one_storage else key
+        before = self.storages.get(key, b"") + bytes(4)
+        self.storages[key] = before + stored.tobytes("F")
+        first = len(before) // 4
         strides = tuple(stride // 4 for stride in stored.strides)
-        return _UTILS._rebuild_tensor_v2, (_Storage(key), 1, value.shape, strides, False, collections.OrderedDict())
+        return _UTILS._rebuild_tensor_v2, (_Storage(key), first, value.shape, strides, False, collections.OrderedDict())
 
 
-def save_torch(state, path, legacy=False):
+def save_torch(state, path, legacy=False, one_storage=False):
     pickled, storages = io.BytesIO(), {}
     with mock.patch.dict(sys.modules, {"torch": _TORCH, "torch._utils": _UTILS}):
-        _Pickler(pickled, storages).dump(collections.OrderedDict(state) if isinstance(state, dict) else state)
+        _Pickler(pickled, storages, one_storage).dump(
+            collections.OrderedDict(state) if isinstance(state, dict) else state
+        )
     if legacy:
         header = b"".join(pickle.dumps(value, 2) for value in (0x1950A86A20F9469CFC6C, 1001, {"little_endian": True}))
         data = b"".join((len(content) // 4).to_bytes(8, "little") + content for content in storages.values())

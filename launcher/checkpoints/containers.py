@@ -4,16 +4,16 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from launcher.checkpoints.folders import Folder, PlainFolder
+from launcher.checkpoints.folders import Folder, HubFolder, PlainFolder
 from launcher.checkpoints.formats.base import START_BYTES, FileFormat, FolderFormat
 from launcher.checkpoints.formats.damage import damage_explained, require_few
 from launcher.checkpoints.formats.description import Description
 from launcher.checkpoints.formats.table import FILE_FORMATS
-from launcher.checkpoints.pinned import PinnedFile, PinnedFiles
+from launcher.checkpoints.pinned import PinnedFile, PinnedFiles, pinned
 from launcher.checkpoints.remote import AnyPath
 from launcher.checkpoints.tensor import Tensor
 from launcher.config.binary import is_binary, unread_model
-from launcher.config.files import read_mapping
+from launcher.config.files import CONFIG_SUFFIXES, read_mapping
 from launcher.errors import InputError, brief
 
 SHARD_INDEX = ".index.json"
@@ -38,7 +38,7 @@ class Checkpoint:
         return f"{self.folder}/{self.name}".removesuffix("/")
 
     def is_downloaded(self) -> bool:
-        return not any(map(self.folder.needs_download, self._file_names()))
+        return not any(map(self.folder.needs_download, self._file_names))
 
     @property
     def shard_count(self) -> int | None:
@@ -50,8 +50,8 @@ class Checkpoint:
     @property
     def recorded_heads(self) -> int | None:
         """The number of attention heads, if the files record it."""
-        if self.folder_format and self.folder_format.read_heads and isinstance(self.folder, PlainFolder):
-            return self.folder_format.read_heads(self.folder.path, self.files)
+        if self.folder_format and self.folder_format.read_heads:
+            return self.folder_format.read_heads(self._folder_path, self.files)
         return None
 
     @property
@@ -73,11 +73,10 @@ class Checkpoint:
     def tensors(self) -> dict[str, Tensor]:
         """The tensors by stored name, from the headers alone."""
         if self.folder_format:
-            assert isinstance(self.folder, PlainFolder)
             with damage_explained(self.folder):
-                return self.folder_format.read_headers(self.folder.path, self.files)
+                return self.folder_format.read_headers(self._folder_path, self.files)
         tensors: dict[str, Tensor] = {}
-        for file in map(self.folder.file, self._file_names()):
+        for file in map(self.folder.file, self._file_names):
             for name, tensor in _read_file(file, self.files).items():
                 first = tensors.setdefault(name, tensor)
                 if first is not tensor:
@@ -86,7 +85,18 @@ class Checkpoint:
                 require_few(len(tensors))
         return tensors
 
+    @cached_property
+    def _folder_path(self) -> AnyPath:
+        """The folder that is the checkpoint, downloaded if it is the hub's."""
+        if isinstance(self.folder, PlainFolder):
+            return self.folder.path
+        assert isinstance(self.folder, HubFolder) and self.folder_format
+        return self.folder.fetch(self.folder_format.is_part)
+
+    @cached_property
     def _file_names(self) -> list[str]:
+        if self.folder_format and isinstance(self.folder, HubFolder):
+            return list(filter(self.folder_format.is_part, self.folder.names()))
         if not self.name.endswith(SHARD_INDEX):
             return [self.name]
         path = self.folder.file(self.name)
@@ -101,16 +111,16 @@ class Checkpoint:
 
 def is_recognised(path: AnyPath) -> bool:
     with damage_explained(path):
-        file = PinnedFile(path)
+        file = pinned(path)
         return _format_of(file, _start_of(file)) is not None
 
 
 def is_weight_file(path: AnyPath) -> bool:
     """Whether what was named as a config is a file of weights. Text is not, and a pipe must not be read twice."""
-    if path.suffix.lower() in (".json", ".yaml", ".yml") or not path.is_file():
+    if path.suffix.lower() in CONFIG_SUFFIXES or not path.is_file():
         return False
     with damage_explained(path):
-        file = PinnedFile(path)
+        file = pinned(path)
         start = _start_of(file)
         return is_binary(start) and _format_of(file, start) is not None
 

@@ -1,50 +1,17 @@
-"""The bytes of one tensor in a file, and the checksum that covers them."""
+"""The bytes of one tensor in a file."""
 
 import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from launcher.checkpoints.checksum import Checksum
+from launcher.checkpoints.keeping import keep
 from launcher.checkpoints.pinned import PinnedFile
 from launcher.checkpoints.tensor import Box, Tensor, sliceable
-from launcher.errors import InputError
-
-_BLOCK_BYTES = 64 << 20
-
-
-@dataclass
-class Checksum:
-    """A CRC over a range of a file. Tensors that are views of one storage share it."""
-
-    name: str  # of what it covers
-    start: int
-    stop: int
-    expected: int
-    extend: Callable[[int, Any], int]  # from the CRC so far and more bytes
-    initial: int = 0  # the CRC of what came before `start`
-    is_verified: bool = False
-
-    def after(self, header: bytes) -> "Checksum":
-        """The checksum of the rest of the range, once its first bytes are known. It saves reading them again."""
-        return replace(self, start=self.start + len(header), initial=self.extend(self.initial, header))
-
-    def verify(self, file: PinnedFile, start: int, content: np.ndarray) -> None:
-        """Checks the range, of which `content` is the part at `start`. The rest is read here, a block at a time."""
-        crc = self._extended_by_range(self.initial, file, self.start, start)
-        crc = self.extend(crc, content)
-        crc = self._extended_by_range(crc, file, start + len(content), self.stop)
-        if crc != self.expected:
-            raise InputError(f"{self.name} in {file} fails its checksum: it is damaged. Copy or download it again.")
-        self.is_verified = True
-
-    def _extended_by_range(self, crc: int, file: PinnedFile, start: int, stop: int) -> int:
-        for block in range(start, stop, _BLOCK_BYTES):
-            crc = self.extend(crc, file.read(block, min(block + _BLOCK_BYTES, stop)))
-        return crc
 
 
 class _Extent:
@@ -67,12 +34,14 @@ class _Extent:
                 whole = self._read_whole()
         if whole is None:
             return self._file.read(self._offset + start, self._offset + stop)
+        if self._file.is_remote:
+            keep(whole)
         return whole[start:stop]
 
     def _read_whole(self) -> np.ndarray:
         whole = self._file.read(self._offset, self._offset + self._size)
-        if self._checksum and not self._checksum.is_verified:
-            self._checksum.verify(self._file, self._offset, whole)
+        if self._checksum:
+            self._checksum.verify_or_defer(self._file, self._offset, whole)
         self._whole = weakref.ref(whole)
         return whole
 

@@ -5,8 +5,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from launcher.checkpoints.addresses import without_secrets
 from launcher.checkpoints.containers import Checkpoint
-from launcher.checkpoints.folders import Folder, PlainFolder
+from launcher.checkpoints.folders import Folder, HubFolder, PlainFolder
 from launcher.checkpoints.formats import gpt_neox_ranks
 from launcher.checkpoints.remote import AnyPath, children_of
 from launcher.checkpoints.search import NoWeights, has_weights
@@ -29,7 +30,7 @@ def named_files(text: str) -> list[AnyPath]:
         has_other_use = (whole / "config.json").is_file() or not _yaml_files(whole) or has_weights(whole)
         return [] if has_other_use else _own_files(whole)
     names = [name.strip() for name in text.split(",")]
-    if len(names) == 1 or os.path.exists(whole) or not all(name.endswith(_SUFFIXES) for name in names):
+    if len(names) == 1 or "://" in text or os.path.exists(whole) or not all(name.endswith(_SUFFIXES) for name in names):
         return []
     return [Path(os.path.expanduser(name)) for name in names]
 
@@ -38,7 +39,7 @@ def saved_config(checkpoint: Checkpoint, folders: Sequence[Folder], *, is_needed
     """A step's copies of its configs. Other files of the run may be any run's, and count only if `is_needed`."""
     if checkpoint.folder_format is not gpt_neox_ranks.FORMAT:
         return None
-    paths = [folder.path for folder in folders if isinstance(folder, PlainFolder)]
+    paths = [_with_yaml_files(folder) for folder in folders]
     if copies := _yaml_files(paths[0] / _CONFIGS):
         return read_merged(copies)
     if not is_needed:
@@ -47,6 +48,14 @@ def saved_config(checkpoint: Checkpoint, folders: Sequence[Folder], *, is_needed
         if files := _own_files(folder):
             return read_merged(files)
     return None
+
+
+def _with_yaml_files(folder: Folder) -> AnyPath:
+    """A folder's path. Of one on the hub, the YAML files in it and in its `configs` are downloaded."""
+    if isinstance(folder, PlainFolder):
+        return folder.path
+    assert isinstance(folder, HubFolder)
+    return folder.fetch(lambda path: path.endswith(_SUFFIXES) and "/" not in path.removeprefix(f"{_CONFIGS}/"))
 
 
 def weights_of(config: Config) -> AnyPath:
@@ -71,11 +80,11 @@ def weights_of(config: Config) -> AnyPath:
         return path
     if place := next(filter(has_weights, beside), None):
         if own:
-            log.info("%s is not there: using the weights beside the config, in %s", own, place)
+            log.warning("%s is not there: using the weights beside the config, in %s", own, place)
         return place
     if own and (path := _first_with_weights([Path()], own)):
         return path
-    stated = f"{brief(own, 300)}, which holds no weights" if own else "no checkpoint"
+    stated = f"{brief(without_secrets(own), 300)}, which holds no weights" if own else "no checkpoint"
     raise NoWeights(f"{config.path} names {stated}, and none lie beside it. Give them with ", Option("checkpoint"), ".")
 
 

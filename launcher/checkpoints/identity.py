@@ -29,7 +29,7 @@ def files_digest(source: Source) -> str:
 
 def _checkpoint_digest(checkpoint: Checkpoint) -> str:
     if isinstance(folder := checkpoint.folder, HubFolder):
-        return json_digest([folder.commit, checkpoint.name])
+        return json_digest([folder.repository.commit, folder.path_of(checkpoint.name)])
     checkpoint.tensors  # noqa: B018 - reading the headers pins the files
     # A local file's version has its inode, whatever path leads to it. A remote one's may be little more than a date.
     versions = []

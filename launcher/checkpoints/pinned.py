@@ -1,17 +1,21 @@
 """Files held to the version that a run first saw, so that it never mixes two saves."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, TypeVar
 
 import numpy as np
 
+from launcher.checkpoints.buffers import byte_buffer
 from launcher.checkpoints.remote import AnyPath
+from launcher.checkpoints.remote_bytes import RemoteBytes
+from launcher.checkpoints.remote_file import RemoteFile
 from launcher.errors import InputError
-from launcher.util.huge_pages import huge_pages
 
-_HUGE_PAGE_BYTES = 2 << 20
+T = TypeVar("T")
 
 
 class FileChanged(InputError):
@@ -32,22 +36,33 @@ class PinnedFile:
         self.path = path
         self.version = _version(path)
         self.size: int = self.version[0]
+        self.parsed: dict[object, Any] = {}  # by the function that parsed it
+        self._content = path if isinstance(path, Path) else RemoteBytes(path.read_range)
 
     def __str__(self) -> str:
         return str(self.path)
 
+    @property
+    def is_remote(self) -> bool:
+        return not isinstance(self.path, Path)
+
     @contextlib.contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         """Opens the file for its headers. The check after the first `read` covers them too."""
-        with self._change_explained(), self.path.open("rb") as opened:
+        with self._change_explained(), self._opened() as opened:
             yield opened
+
+    def _opened(self) -> IO[bytes]:
+        if isinstance(self._content, Path):
+            return self._content.open("rb")
+        return RemoteFile.opened(self.size, self._content.read_header)
 
     def read(self, start: int, stop: int) -> np.ndarray:
         with self._change_explained():
-            if isinstance(self.path, Path):
-                content = _read_local(self.path, start, stop)
+            if isinstance(self._content, Path):
+                content = _read_local(self._content, start, stop)
             else:
-                content = np.frombuffer(self.path.read_range(start, stop), np.uint8)
+                content = self._content.read(start, stop)
         self.require_unchanged()
         return content
 
@@ -67,12 +82,50 @@ class PinnedFile:
             raise
 
 
+def parsed_once(parse: Callable[[PinnedFile], T]) -> Callable[[PinnedFile], T]:
+    """Makes a function of a file keep its result with that file."""
+
+    @functools.wraps(parse)
+    def remembered(file: PinnedFile) -> T:
+        if parse not in file.parsed:
+            file.parsed[parse] = parse(file)
+        result: T = file.parsed[parse]
+        return result
+
+    return remembered
+
+
+SeenFiles = dict[AnyPath, PinnedFile]
+_SEEN: ContextVar[SeenFiles | None] = ContextVar("seen", default=None)
+
+
+@contextlib.contextmanager
+def sharing_files(seen: SeenFiles) -> Iterator[None]:
+    """For a run's search, which meets a file many times: all that it starts pin, fetch and parse each file once."""
+    token = _SEEN.set(seen)
+    try:
+        yield
+    finally:
+        _SEEN.reset(token)
+
+
 class PinnedFiles(dict[AnyPath, PinnedFile]):
     """The files of one checkpoint. Each is pinned when it is first asked for."""
 
+    def __init__(self) -> None:
+        shared = _SEEN.get()
+        self._seen = {} if shared is None else shared
+
     def __missing__(self, path: AnyPath) -> PinnedFile:
-        self[path] = PinnedFile(path)
+        if path not in self._seen:
+            self._seen[path] = PinnedFile(path)
+        self[path] = self._seen[path]
         return self[path]
+
+
+def pinned(path: AnyPath) -> PinnedFile:
+    """A file that belongs to no checkpoint yet."""
+    return PinnedFiles()[path]
 
 
 def _version(path: AnyPath) -> tuple[int, str]:
@@ -85,17 +138,10 @@ def _version(path: AnyPath) -> tuple[int, str]:
 
 
 def _read_local(path: Path, start: int, stop: int) -> np.ndarray:
-    content = _buffer(stop - start)
+    content = byte_buffer(stop - start)
     with path.open("rb") as opened:
         opened.seek(start)
         if opened.readinto(content.data) < len(content):
             raise InputError(f"{path} is cut short: it ends before its tensors do. Copy or download it again.")
     content.flags.writeable = False  # readers share it
     return content
-
-
-def _buffer(size: int) -> np.ndarray:
-    """Room for bytes. A large buffer goes back to the system with its array, where malloc would keep it."""
-    if size < _HUGE_PAGE_BYTES:
-        return np.empty(size, np.uint8)
-    return np.frombuffer(huge_pages(size), np.uint8)

@@ -4,22 +4,20 @@ import logging
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import PurePath
 
 from launcher.checkpoints import training_runs
 from launcher.checkpoints.containers import USUAL_NAMES, Checkpoint, is_recognised
 from launcher.checkpoints.folders import Folder, HubFolder, PlainFolder
 from launcher.checkpoints.formats import gpt_neox_ranks, orbax, tf_bundle, tf_names, torch_split
 from launcher.checkpoints.formats.base import FolderFormat
-from launcher.checkpoints.formats.table import FILE_FORMATS, FOLDER_FORMATS
-from launcher.checkpoints.remote import AnyPath, children_of
+from launcher.checkpoints.formats.table import FOLDER_FORMATS, WEIGHT_SUFFIXES
+from launcher.checkpoints.hub_search import checkpoints_on_hub, choices_in
+from launcher.checkpoints.remote import AnyPath, RemotePath, children_of
 from launcher.errors import InputError, Option, Part
 
 log = logging.getLogger(__name__)
 
-_WEIGHT_ENDINGS = tuple(suffix for each in FILE_FORMATS for suffix in each.suffixes)
-_NOT_WEIGHTS = re.compile(
-    r"(training_args|optimizer|scheduler|scaler|rng_state|adapter_model|opt_state).*|.*-\d+-of-\d+\..*"
-)
 _ARCHIVE_ENDINGS = (".tar", ".zstd", ".zst", ".gz", ".tgz", ".zip", ".xz", ".bz2", ".7z")
 _STEP = re.compile(r"(?:checkpoint[-_]|step[-_])?([0-9]{1,18})")
 
@@ -28,7 +26,7 @@ class NoWeights(InputError):
     """No weights are known to be the config's, which does not stop a plan."""
 
 
-def step_of(path: AnyPath) -> int | None:
+def step_of(path: AnyPath | PurePath) -> int | None:
     match = _STEP.fullmatch(path.name)
     return int(match[1]) if match else None
 
@@ -58,7 +56,7 @@ def pick_checkpoint(place: AnyPath | HubFolder, step: int | None) -> Checkpoint:
 
 def _checkpoints_at(place: AnyPath | HubFolder) -> list[Checkpoint]:
     if isinstance(place, HubFolder):
-        return usual_files(place)
+        return checkpoints_on_hub(place)
     if place.is_dir():
         found = list(_checkpoints_under(place))
         inner = None if found else training_runs.inner_folder(children_of(place))
@@ -177,11 +175,14 @@ def _if_alone(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
 
 
 def _holds_weights(file: AnyPath) -> bool:
-    named_so = file.name.endswith(_WEIGHT_ENDINGS) and not _NOT_WEIGHTS.fullmatch(file.name)
-    return named_so and file.is_file() and is_recognised(file)
+    return training_runs.is_named_as_weights(file.name) and file.is_file() and is_recognised(file)
 
 
 def _no_weights(place: AnyPath | HubFolder) -> InputError:
+    if isinstance(place, HubFolder) and (choices := choices_in(place)):
+        return NoWeights(f"{place} has no one set of weights of its own.{choices}")
+    if isinstance(place, RemotePath):
+        place.require_access()
     paths = [] if isinstance(place, HubFolder) else [place, *children_of(place)]
     several = [path.name for path in paths if _holds_weights(path)]
     if len(several) > 1:
@@ -198,7 +199,7 @@ def _no_weights(place: AnyPath | HubFolder) -> InputError:
             return NoWeights(
                 f"{path} is an archive, and there are no weights beside it. Unpack it first, as with `tar -xf`."
             )
-    files = [path.name for path in paths if path.name.endswith((*_WEIGHT_ENDINGS, tf_bundle.SUFFIX))]
+    files = [path.name for path in paths if path.name.endswith((*WEIGHT_SUFFIXES, tf_bundle.SUFFIX))]
     seen = f" It has {', '.join(files[:4])}." if files else ""
     return NoWeights(
         f"{place} holds no weights that launch can read.{seen} Give a folder or file with ", Option("checkpoint"), "."

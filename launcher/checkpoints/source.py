@@ -8,15 +8,19 @@ from pathlib import Path
 
 from launcher.checkpoints import gpt_neox_runs
 from launcher.checkpoints.adapters.adapter import Adapter
-from launcher.checkpoints.containers import Checkpoint, is_weight_file
-from launcher.checkpoints.folders import Folder, HubFolder, PlainFolder, is_hub_id
+from launcher.checkpoints.addresses import without_secrets
+from launcher.checkpoints.containers import USUAL_NAMES, Checkpoint, is_weight_file
+from launcher.checkpoints.folders import Folder, HubFolder, PlainFolder, is_hub_id, is_on_hub
 from launcher.checkpoints.formats import tf_bundle
-from launcher.checkpoints.remote import AnyPath, RemotePath
+from launcher.checkpoints.hub_errors import NotOnHub
+from launcher.checkpoints.remote import AnyPath, NoAccess, RemotePath
 from launcher.checkpoints.search import NoWeights, has_weights, pick_checkpoint, step_of
-from launcher.checkpoints.training_runs import run_folders
+from launcher.checkpoints.training_runs import global_step_of, run_folders
 from launcher.config import gpt_neox, huggingface
 from launcher.config.dialects import UnknownDialect, bundled_configs, read_config
 from launcher.config.fields import Config
+from launcher.config.files import CONFIG_SUFFIXES
+from launcher.config.published import bundled_like
 from launcher.errors import InputError, Option, Part, brief, suggest
 from launcher.options import ModelOptions
 
@@ -59,19 +63,41 @@ class Source:
     def is_on_hub(self) -> bool:
         return isinstance(self.checkpoint.folder, HubFolder)
 
+    @property
+    def can_wait_for_weights(self) -> bool:
+        """Whether the weights are transformers' files on the hub, whose config tells enough until they are fetched."""
+        return self.is_on_hub and self.checkpoint.name in USUAL_NAMES
+
 
 def config_at(named: Place) -> Config | None:
     """The config that a file is, or that a folder holds. A weight file's is found with its weights."""
-    if isinstance(named, HubFolder) or named.is_dir():
+    if isinstance(named, HubFolder):
+        return _config_on_hub(named)
+    if named.is_dir():
         return _config_in([as_folder(named)])
     return None if is_weight_file(named) else read_config(named)
+
+
+def _config_on_hub(named: HubFolder) -> Config | None:
+    name = named.named_file
+    if name is None:
+        return _config_in([named])
+    if not name.endswith(CONFIG_SUFFIXES):
+        return None
+    if not named.first_of(name):
+        raise InputError(f"{named} has no {name}. Correct the path.")
+    return read_config(named.file(name))
 
 
 def find_source(options: ModelOptions, named: Place, found: Config | None, *, local_only: bool = False) -> Source:
     """The source of a run. `named` is what the option `config` names, and `found` the config that it is or holds."""
     config = None if _is_folder(named) else found
-    place = _weights_place(options, named, config, local_only)
-    checkpoint = pick_checkpoint(place, options.step)
+    try:
+        checkpoint = pick_checkpoint(_weights_place(options, named, config, local_only), options.step)
+    except (NoWeights, NoAccess, NotOnHub) as absence:
+        if found is None or options.checkpoint is not None or local_only:
+            raise
+        raise type(absence)(*absence.parts, *_published_copy(found)) from None
     folders = _folders_around(checkpoint)
     saved = gpt_neox_runs.saved_config(checkpoint, folders, is_needed=found is None)
     saved = saved or _saved_config(checkpoint, folders, may_be_unknown=config is not None)
@@ -92,6 +118,19 @@ def find_source(options: ModelOptions, named: Place, found: Config | None, *, lo
             ".",
         )
     return Source(options, config, checkpoint, saved, folders, as_folder(named))
+
+
+def _published_copy(config: Config) -> list[Part]:
+    """The advice for a config whose weights are gone, if a published model has its sizes. It is never taken unasked."""
+    names = [] if config.path in bundled_configs().values() else bundled_like(config.spec)
+    if not names:
+        return []
+    advice: list[Part] = [
+        " The config has the sizes of a published model. If you mean that one, and no fine-tune, use "
+    ]
+    for name in names:
+        advice += [Option("config", name), " or "]
+    return [*advice[:-1], "."]
 
 
 def _saved_config(checkpoint: Checkpoint, folders: Sequence[Folder], *, may_be_unknown: bool) -> Config | None:
@@ -115,9 +154,9 @@ def _weights_place(options: ModelOptions, named: Place, config: Config | None, l
     """Where to look for the weights. `config` is None if `named` is a folder."""
     if options.checkpoint is not None:
         if local_only and _is_remote(options.checkpoint):
-            raise NoWeights(f"{options.checkpoint} is remote, and a plan reads only local weights.")
+            raise NoWeights(f"{without_secrets(options.checkpoint)} is remote, and a plan reads only local weights.")
         place = locate(options.checkpoint, Path(), options.revision, Option("checkpoint"))
-    elif config is None:
+    elif config is None or isinstance(named, HubFolder):
         place = named
     else:
         place = _own_weights(config, options.revision, local_only)
@@ -135,7 +174,7 @@ def require_no_revision(options: ModelOptions, place: Place) -> None:
 
 def locate(text: str, base: AnyPath, revision: str | None, role: Part) -> Place:
     """The path, address or hub repository that a text names. `role` is the option or config key that gave it."""
-    stated = (role, f" is {brief(text, 300)}")
+    stated = (role, f" is {brief(without_secrets(text), 300)}")
     if text.startswith(_OLD_BUCKETS):
         raise NoWeights(*stated, ", a bucket that has closed. Give your copy with ", Option("checkpoint"), ".")
     if text.startswith(_SAMPLE_BUCKETS):
@@ -143,15 +182,26 @@ def locate(text: str, base: AnyPath, revision: str | None, role: Part) -> Place:
     if "://" in text:
         return RemotePath.parse(text)
     if isinstance(base, RemotePath):
-        return HubFolder(text, revision) if is_hub_id(text) else base / text
+        return _on_hub(text, revision, role) if is_hub_id(text) else base / text
     path = base / os.path.expanduser(text)
     for candidate in (path, Path(f"{path}{tf_bundle.SUFFIX}")):  # TensorFlow names a bundle by its prefix
         if text and os.path.exists(candidate):
             return candidate
-    if is_hub_id(text, base):
-        return HubFolder(text, revision)
+    if is_on_hub(text, base):
+        return _on_hub(text, revision, role)
     kind = InputError if isinstance(role, Option) else NoWeights
     raise kind(*stated, f", but {path.absolute()} does not exist. Correct the path.")
+
+
+def _on_hub(text: str, revision: str | None, role: Part) -> HubFolder:
+    folder = HubFolder(text, revision)
+    if folder.named_file and role in (Option("tokenizer"), Option("adapter")):
+        raise InputError(
+            role,
+            f" is {brief(text, 300)}, which does not exist here. Correct the path, or if it is on the hub, name its "
+            f"folder: {folder}.",
+        )
+    return folder
 
 
 def is_dead_bucket(url: str) -> bool:
@@ -161,11 +211,11 @@ def is_dead_bucket(url: str) -> bool:
 def _is_remote(text: str) -> bool:
     if os.path.exists(os.path.expanduser(text)):
         return False
-    return "://" in text or is_hub_id(text)
+    return "://" in text or is_on_hub(text)
 
 
 def _is_folder(place: Place) -> bool:
-    return isinstance(place, HubFolder) or place.is_dir()
+    return place.named_file is None if isinstance(place, HubFolder) else place.is_dir()
 
 
 def as_folder(place: Place) -> Folder:
@@ -183,11 +233,14 @@ def _config_in(folders: Sequence[Folder]) -> Config | None:
 
 def _folders_around(checkpoint: Checkpoint) -> tuple[Folder, ...]:
     """The checkpoint's own folder, then those of its step and its run."""
-    if not isinstance(checkpoint.folder, PlainFolder):
-        return (checkpoint.folder,)
-    paths = [checkpoint.folder.path.absolute()]
+    folder = checkpoint.folder
+    if isinstance(folder, HubFolder):
+        is_a_step = step_of(folder.path) is not None or global_step_of(folder.path) is not None
+        return (folder, folder.parent) if is_a_step else (folder,)
+    assert isinstance(folder, PlainFolder)
+    paths = [folder.path.absolute()]
     may_be_item = checkpoint.folder_format and checkpoint.folder_format.item_names
-    is_item = may_be_item and not checkpoint.folder.first_of(*CONFIG_NAMES)
+    is_item = may_be_item and not folder.first_of(*CONFIG_NAMES)
     if is_item and step_of(paths[-1]) is None:  # an item stores no config, and may have any name
         paths.append(paths[-1].parent)
     if step_of(paths[-1]) is not None:
@@ -230,15 +283,16 @@ def _own_weights(config: Config, revision: str | None, local_only: bool) -> Plac
     is_here = isinstance(folder, Path) and "://" not in named and os.path.exists(folder / os.path.expanduser(named))
     if not is_here and has_weights(folder):
         own_name = folder.resolve().name if isinstance(folder, Path) else folder.name
-        if Path(named).name != own_name and not named.startswith(_OLD_BUCKETS):
+        shown = without_secrets(named)
+        if Path(shown).name != own_name and not named.startswith(_OLD_BUCKETS):
             raise NoWeights(
-                f"{config.path} names the checkpoint {brief(named, 300)}, which is not on this machine, while other "
+                f"{config.path} names the checkpoint {brief(shown, 300)}, which is not on this machine, while other "
                 f"weights lie beside it in {folder.absolute()}. Say which you mean with ",
                 Option("checkpoint"),
                 ".",
             )
-        log.warning("%s is not on this machine: using the weights beside the config, in %s", named, folder.absolute())
+        log.warning("%s is not on this machine: using the weights beside the config, in %s", shown, folder.absolute())
         return folder
     if local_only and "://" in named:
-        raise NoWeights(f"{named} is remote, and a plan reads only local weights.")
+        raise NoWeights(f"{without_secrets(named)} is remote, and a plan reads only local weights.")
     return locate(named, folder, revision or config.revision, f"the checkpoint of {config.path}")

@@ -3,10 +3,12 @@
 import logging
 import re
 from dataclasses import replace
+from pathlib import PurePath
 
 from launcher.checkpoints.containers import Checkpoint
 from launcher.checkpoints.folders import PlainFolder
 from launcher.checkpoints.formats import gpt_neox_ranks
+from launcher.checkpoints.formats.table import WEIGHT_SUFFIXES
 from launcher.checkpoints.remote import AnyPath, children_of
 
 log = logging.getLogger(__name__)
@@ -18,9 +20,18 @@ _DEEPSPEED_STEP = re.compile(r"global_step([0-9]{1,18})")
 _LIGHTNING_FOLDER = re.compile(r"lightning_logs|version_[0-9]+|checkpoints?|.*\.ckpt")
 _LIGHTNING_LAST = re.compile(r"last(-v[0-9]+)?\.ckpt")
 _LIGHTNING_VERSION = re.compile(r"version_([0-9]{1,18})")
+_NOT_WEIGHTS = re.compile(
+    r"(training_args|optimizer|scheduler|scaler|rng_state|adapter_model|opt_state).*|.*-\d+-of-\d+\..*"
+    r"|gpt2_tokenizer\.bin|.*optim_states\.pt"
+)
 _NUMBERED = re.compile(
     r"(|.*[-_])(model[-_]|(?:checkpoint|ckpt|step|iter|epoch)[-_]?)([0-9]{1,18})\.(pt|pth|bin|tar|pth\.tar|ckpt)"
 )
+
+
+def is_named_as_weights(name: str) -> bool:
+    """Whether a file's name fits whole weights, and not a shard or what else a trainer saves."""
+    return name.endswith(WEIGHT_SUFFIXES) and not _NOT_WEIGHTS.fullmatch(name)
 
 
 def run_checkpoints(folder: AnyPath, children: list[AnyPath]) -> list[Checkpoint]:
@@ -46,7 +57,7 @@ def _newest_first(steps: list[Checkpoint]) -> list[Checkpoint]:
     return sorted(steps, key=lambda each: each.step or 0, reverse=True)
 
 
-def global_step_of(folder: AnyPath) -> int | None:
+def global_step_of(folder: AnyPath | PurePath) -> int | None:
     """The step in the name of a folder that DeepSpeed saved, or None."""
     match = _DEEPSPEED_STEP.fullmatch(folder.name)
     return int(match[1]) if match else None

@@ -8,8 +8,6 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
-
 from launcher.cli import options as shared
 from launcher.cli.console import log, progress
 from launcher.errors import InputError
@@ -32,22 +30,30 @@ class Target(StrEnum):
 
 def convert(
     config: shared.Config,
-    to: Annotated[Target, Option(help="mtj is mesh-transformer-jax's slim layout.")],
-    output: Annotated[Path, Option(metavar="PATH", help="A new folder, or for gguf a file.")],
+    to: Annotated[Target, shared.output_option(help="mtj is mesh-transformer-jax's slim layout.")],
+    output: Annotated[Path, shared.output_option(metavar="PATH", help="A new folder, or for gguf a file.")],
     checkpoint: shared.Checkpoint = None,
     step: shared.Step = None,
     revision: shared.Revision = None,
     tokenizer: shared.Tokenizer = None,
     adapter: shared.Adapter = None,
     generation_config: shared.GenerationConfig = "auto",
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier output.")] = False,
+    overwrite: Annotated[bool, shared.output_option("--overwrite", help="Replace an earlier output.")] = False,
     dtype: Annotated[
-        str | None, Option(metavar="TYPE", help="float32, bfloat16, float16, or for gguf q8_0. Default: round nothing.")
+        str | None,
+        shared.output_option(
+            metavar="TYPE", help="float32, bfloat16, float16, or for gguf q8_0. Default: round nothing."
+        ),
     ] = None,
-    shards: Annotated[int | None, Option(metavar="N", help="For mtj. Default: the source's count, or 8.")] = None,
+    shards: Annotated[
+        int | None, shared.output_option(metavar="N", help="For mtj. Default: the source's count, or 8.")
+    ] = None,
+    quiet: shared.Quiet = False,
     verbose: shared.Verbose = False,
 ) -> None:
     """Write a checkpoint in another format."""
+    from launcher.checkpoints.checksum import checks_deferred
+    from launcher.checkpoints.keeping import keeping_reads
     from launcher.checkpoints.writers.earlier import require_earlier_output
     from launcher.preflight.model_files import model_files
     from launcher.preflight.stages import Preflight
@@ -64,7 +70,8 @@ def convert(
     # First, since --overwrite must be advised only where it is safe.
     require_earlier_output(output)
     check_destination(output, overwrite, ())
-    export = _export_of(preflight, output.name, dtype and dtype.lower(), shards)
+    with keeping_reads() as compared:
+        export = _export_of(preflight, output.name, dtype and dtype.lower(), shards)
     if export.spec.virtual_tokens and to is not Target.safetensors:
         raise InputError(f"--to {to} cannot hold a soft prompt. Use --to safetensors, or launch predict as it is.")
     writer.check(export)
@@ -80,8 +87,11 @@ def convert(
             nonlocal written
             written += values
             report(min(1, written / total))
+            if written >= export.spec.vocab_size * export.spec.width:
+                compared.clear()  # it was kept for the embedding, which comes first
 
-        writer.write(replace(export, on_written=count), temporary)
+        with checks_deferred():
+            writer.write(replace(export, on_written=count), temporary)
     log.info("wrote %s", output)
 
 

@@ -140,6 +140,7 @@ class Config:
     checkpoint: str | None = None  # a path, relative to the config's folder, a URL or a hub id
     checkpoint_may_start_from_cwd: bool = False  # for a tool that has no hub ids, and opens paths from where it runs
     revision: str | None = None
+    float16_revision: str | None = None  # a branch of `checkpoint` on the hub that has every weight rounded
     tokenizer: str | None = None
     vocab_file: str | None = None  # the training run's tokenizer, as a path from wherever that run started
     merges_file: str | None = None  # its merges, if they are in a file of their own

@@ -8,6 +8,7 @@ import yaml
 from launcher.config.binary import is_binary, unread_model
 from launcher.errors import InputError, Option, Part, brief
 
+CONFIG_SUFFIXES = (".json", ".yaml", ".yml")
 MOST_CONFIG_BYTES = 1 << 20
 
 

@@ -21,7 +21,7 @@ _FAMILIES_OF_KEY = {
     "qkv_cores": ("codegen",),
 }
 _KEYS = (
-    *("format", "family", "checkpoint", "revision", "tokenizer", "exact_dtype", "end_token"),
+    *("format", "family", "checkpoint", "revision", "float16_revision", "tokenizer", "exact_dtype", "end_token"),
     *("layers", "heads", "width", "mlp_width", "vocab_size", "context", "attention", "window"),
     *("activation", "norm_epsilon", "scaled_attention", "tied_head"),
     *_FAMILIES_OF_KEY,
@@ -76,6 +76,7 @@ def read(path: Path, fields: Fields) -> Config:
         end_tokens=fields.token_ids("end_token"),
         checkpoint=fields.text("checkpoint"),
         revision=fields.text("revision"),
+        float16_revision=fields.text("float16_revision"),
         tokenizer=fields.text("tokenizer"),
         exact_bytes=fields.choice("exact_dtype", {"float32": 4, "bfloat16": 2, "float16": 2}, "float32"),
         half_type="float16" if fields.values.get("exact_dtype") == "float16" else "bfloat16",

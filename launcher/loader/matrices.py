@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from launcher.checkpoints.computed import row_runs
+from launcher.checkpoints.keeping import keeping_reads
 from launcher.checkpoints.tensor import Piece, Tensor, rounded
 from launcher.loader.pipeline import Pipeline
 from launcher.loader.placement import Placement, Tree
@@ -31,6 +32,7 @@ class _Stored:
     """This process's part of some matrices, as the checkpoint has it."""
 
     pieces: dict[int, Iterator[Piece]]  # by shard
+    biases: dict[int, np.ndarray]  # likewise
     exact_types: set[str]  # of 16 bits; not sought where the precision names a storage
 
 
@@ -73,9 +75,11 @@ class MatrixLoader:
         count = sum(math.prod(self.tensors[f"{name}.weight"].shape) for name in names)
 
         def read() -> _Stored:
-            pieces = {shard: self._read_pieces(names, shard) for shard in self.placement.own}
+            with keeping_reads():  # one shard's part often comes with the others'
+                pieces = {shard: self._read_pieces(names, shard) for shard in self.placement.own}
+                own_biases = {shard: self._read_bias(names, biases, shard) for shard in self.placement.own}
             exact = set() if asked else exact_types(_look_ahead(pieces), self.kernels.native_types)
-            return _Stored(pieces, exact)
+            return _Stored(pieces, own_biases, exact)
 
         def agree(stored: _Stored) -> Storage:
             storage = asked or self._exact_storage(stored.exact_types)
@@ -84,15 +88,13 @@ class MatrixLoader:
 
         def place(stored: _Stored, storage: Storage) -> Tree:
             def make(shard: int) -> Tree:
-                return finish(self._block(names, biases, shard, stored.pieces[shard], storage), storage)
+                return finish(self._block(names, stored.pieces[shard], stored.biases[shard], storage), storage)
 
             return self.placement.place(make)
 
         return self.pipeline.submit(count, read, agree, place)
 
-    def _block(
-        self, names: Sequence[str], biases: Sequence[str], shard: int, pieces: Iterable[Piece], storage: Storage
-    ) -> Linear:
+    def _block(self, names: Sequence[str], pieces: Iterable[Piece], bias: Any, storage: Storage) -> Linear:
         """A shard's block in the kernels' layout: in the storage's type, or for integers in the checkpoint's."""
         axes = self._axes(names[0])
         inputs = shard_size(self.spec, axes[0], self.placement.shards)
@@ -110,9 +112,6 @@ class MatrixLoader:
         cut = _cut(pieces, whole_type=dtype if threads == 1 else None)
         own = map_in_threads(converted, cut, threads)
         weight = self.kernels.pack(own, inputs, outputs, np.dtype(dtype), kept=not storage.group)
-        # Where the devices' results are summed, only one adds the bias.
-        has_bias = shard == 0 or MESH_AXIS[axes[0]] is None
-        bias = self._read_bias(biases if has_bias else (), shard, outputs)
         return Linear(weight, bias, outputs, STORAGES[dtype])
 
     def _read_pieces(self, names: Sequence[str], shard: int) -> Iterator[Piece]:
@@ -125,9 +124,13 @@ class MatrixLoader:
             first_column += self._columns(name)
         return chain(*streams)
 
-    def _read_bias(self, names: Sequence[str], shard: int, outputs: int) -> Any:
+    def _read_bias(self, matrices: Sequence[str], names: Sequence[str], shard: int) -> np.ndarray:
         """A shard's part of the biases, side by side. One that the model lacks is zeros."""
+        outputs = sum(map(self._columns, matrices))
         joined = np.zeros(self.kernels.padded_outputs(outputs), np.float32)
+        inputs_axis = self._axes(matrices[0])[0]
+        if shard > 0 and MESH_AXIS[inputs_axis] is not None:
+            return joined  # the devices' results are summed, so only one adds the bias
         first_column = 0
         for name in names:
             if f"{name}.bias" in self._described:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextvars import copy_context
 from typing import Any, TypeVar
 
 Read = TypeVar("Read")
@@ -43,7 +44,7 @@ class Pipeline:
             for done in wait(self._in_flight, return_when=FIRST_COMPLETED).done:
                 del self._in_flight[done]
                 done.result()
-        values = self._reading.submit(read)
+        values = self._reading.submit(copy_context().run, read)
         agreed = self._agreeing.submit(lambda: agree(values.result()))
         placed = self._placing.submit(lambda: place(values.result(), agreed.result()))
         self._in_flight[placed] = weights

@@ -8,6 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from launcher.checkpoints.checksum import checks_deferred
+from launcher.checkpoints.keeping import keeping_reads
 from launcher.checkpoints.tensor import Tensor, same_values
 from launcher.loader.matrices import MatrixLoader
 from launcher.loader.pipeline import Pipeline
@@ -48,7 +50,7 @@ class WeightLoader:
         return sum(self._matrices.sizes, Counter())
 
     def load(self, on_progress: Callable[[float], None]) -> Weights:
-        with self._pipeline:
+        with checks_deferred(), self._pipeline:
             weights: Weights = jax.tree.map(_loaded, self._start(on_progress))
         on_progress(1)
         return weights
@@ -56,10 +58,8 @@ class WeightLoader:
     def _start(self, on_progress: Callable[[float], None]) -> Weights:
         """The weights, with a future in the place of each matrix."""
         spec = self._spec
-        is_tied = spec.tied_head or all(self._group.gather(self._head_repeats_embedding()))
         # The tables go first: the largest tensors are read while little else is in memory.
-        embedding = self._embedding("embedding", biases=["head"] if is_tied else [])
-        head = None if is_tied else self._embedding("head", biases=["head"])
+        embedding, head = self._embedding_and_head()
         positions = self._embedding("positions") if spec.positions == "learned" else None
         rope_cos_sin = self._replicated(rope_cos_sin_table(spec)) if spec.positions == "rotary" else None
         layers = []
@@ -70,6 +70,16 @@ class WeightLoader:
         final_norm = self._norm("final_norm")
         soft_prompt = self._vector("soft_prompt.weight")
         return Weights(embedding, embedding_bias, positions, rope_cos_sin, layers, final_norm, head, soft_prompt)
+
+    def _embedding_and_head(self) -> tuple[Any, Any]:
+        """The two tables. The head is None if it is the embedding, or repeats it."""
+        with keeping_reads() as compared:
+            is_tied = self._spec.tied_head or all(self._group.gather(self._head_repeats_embedding()))
+        embedding = self._embedding("embedding", biases=["head"] if is_tied else [])
+        head = None if is_tied else self._embedding("head", biases=["head"])
+        last = head or embedding
+        last.add_done_callback(lambda _: compared.clear())  # until then, what was compared serves the loading
+        return embedding, head
 
     def _embedding(self, name: str, biases: Sequence[str] = ()) -> Any:
         return self._matrices.embedding(name, biases)

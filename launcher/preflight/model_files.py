@@ -1,5 +1,6 @@
 """Keeps an --output from replacing the files of the model that the run reads."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -46,7 +47,7 @@ def model_files(preflight: Preflight) -> Iterator[Path]:
     for folder in _local_folders(preflight):
         paths += [folder / name for name in _NAMES]
         paths += folder.glob(f"*{SHARD_INDEX}")
-    return (path for path in paths if isinstance(path, Path) and path.is_file())
+    return (path for path in paths if isinstance(path, Path) and os.path.isfile(path))
 
 
 def _local_folders(preflight: Preflight) -> Iterator[Path]:

@@ -7,6 +7,7 @@ import pytest
 from launcher import InputError
 from launcher.errors import as_flag
 from tests.opening import GPT2_YAML, check_predictions, opened
+from tests.originals import NEO_2_7B, write_json
 from tests.tiny import byte_tokenizer, make_tiny, vocabulary
 
 
@@ -61,3 +62,18 @@ def test_a_refusal_names_its_option_as_each_interface_spells_it(tiny, options, i
         opened(tiny, **options)
     assert refused.value.message(as_flag).startswith(as_typed)
     assert [refused.value.option] == list(options)
+
+
+@pytest.mark.parametrize(
+    ("values", "advice"),
+    [
+        (NEO_2_7B, "config='gpt-neo-2.7b'."),
+        ({"model_type": "gptj", "n_layer": 28, "n_embd": 4096, "n_head": 16, "rotary_dim": 64}, "config='gpt-j-6b'."),
+        ({"n_vocab": 50257, "n_ctx": 1024, "n_embd": 768, "n_head": 12, "n_layer": 12}, "config='gpt2'."),
+        ({"n_vocab": 32000, "n_ctx": 1024, "n_embd": 768, "n_head": 12, "n_layer": 12}, "with checkpoint."),
+    ],
+)
+def test_a_config_whose_weights_are_gone_names_the_published_model_of_its_sizes(tmp_path, values, advice):
+    with pytest.raises(InputError) as caught:
+        opened(write_json(tmp_path / "a.json", values))
+    assert str(caught.value).endswith(advice)

@@ -24,7 +24,7 @@ def named_base(adapter: Adapter) -> Folder | None:
     folder = adapter.folders[0]
     if text is None or "://" in text:
         return None
-    if os.path.normpath(text) == "." or (isinstance(folder, HubFolder) and text == folder.repository):
+    if os.path.normpath(text) == "." or (isinstance(folder, HubFolder) and text == folder.id_of("")):
         return folder
     here = folder.path if isinstance(folder, PlainFolder) else None
     if isinstance(here, Path) and os.path.isdir(here / text):

@@ -1,7 +1,8 @@
 """Works out which adapter the model options mean, and on which base."""
 
 import logging
-from dataclasses import dataclass, replace
+import os
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -9,8 +10,10 @@ from launcher.checkpoints.adapters.adapter import ADAPTER_FILES, ADAPTER_WEIGHTS
 from launcher.checkpoints.adapters.base_model import is_at_hand, named_base, same_folder
 from launcher.checkpoints.adapters.config import ADAPTER_CONFIG
 from launcher.checkpoints.adapters.names import adapter_part
+from launcher.checkpoints.addresses import without_secrets
 from launcher.checkpoints.folders import Folder, HubFolder, PlainFolder
 from launcher.checkpoints.gpt_neox_runs import named_files
+from launcher.checkpoints.pinned import SeenFiles, sharing_files
 from launcher.checkpoints.remote import children_of
 from launcher.checkpoints.search import has_own_weights, has_weights, step_of, usual_files
 from launcher.checkpoints.source import (
@@ -38,13 +41,19 @@ class NamedModel:
     options: ModelOptions  # those that are left for the base
     place: Place  # of the base's config
     adapter: Adapter | None = None  # None may still become one that lies beside the weights
+    seen: SeenFiles = field(default_factory=dict, compare=False)
 
     @cached_property
     def config(self) -> Config | None:
-        files = named_files(self.options.config)
-        return read_merged(files) if self.place in files else config_at(self.place)
+        with sharing_files(self.seen):
+            files = named_files(self.options.config)
+            return read_merged(files) if self.place in files else config_at(self.place)
 
     def find_source(self, *, local_only: bool) -> Source:
+        with sharing_files(self.seen):
+            return self._source(local_only)
+
+    def _source(self, local_only: bool) -> Source:
         source = find_source(self.options, self.place, self.config, local_only=local_only)
         if self.adapter:
             _note_other_adapter(source, self.adapter)
@@ -57,6 +66,12 @@ class NamedModel:
 
 
 def locate_model(options: ModelOptions) -> NamedModel:
+    seen: SeenFiles = {}
+    with sharing_files(seen):
+        return replace(_located(options), seen=seen)
+
+
+def _located(options: ModelOptions) -> NamedModel:
     place = locate_config(options)
     if options.adapter == "none":
         return NamedModel(options, place)
@@ -78,7 +93,7 @@ def _refuse_adapter_as_checkpoint(options: ModelOptions) -> None:
     if options.checkpoint is None:
         return
     path = Path(options.checkpoint).expanduser()
-    if path.exists() and (path.name in ADAPTER_FILES or _lone_adapter(path, options.step)):
+    if os.path.exists(path) and (path.name in ADAPTER_FILES or _lone_adapter(path, options.step)):
         raise InputError(
             Option("checkpoint", options.checkpoint),
             " is only an adapter. Give it as ",
@@ -113,9 +128,10 @@ def _lone_adapter(place: Place, step: int | None) -> tuple[Folder, ...] | None:
 def _asked_folders(text: str) -> tuple[Folder, ...]:
     place = locate(text, Path(), None, Option("adapter"))
     folder = as_folder(place)
-    is_file = not isinstance(place, HubFolder) and not place.is_dir()
-    if is_file and Path(text).name not in (ADAPTER_CONFIG, folder.first_of(*ADAPTER_WEIGHTS)):
-        raise InputError(Option("adapter", text), " is a file. Give the adapter's folder.")
+    if isinstance(place, HubFolder) or place.is_dir():
+        return _adapter_folders(folder, None)
+    if place.name not in (ADAPTER_CONFIG, folder.first_of(*ADAPTER_WEIGHTS)):
+        raise InputError(Option("adapter", without_secrets(text)), " is a file. Give the adapter's folder.")
     return _adapter_folders(folder, None)
 
 

@@ -32,4 +32,5 @@ class FolderFormat:
     item_names: tuple[str, ...] = ()  # if it may lie in a subfolder of its step: the usual names, best first
     count_shards: Callable[[AnyPath], int] | None = None  # if it is cut by model-parallel rank
     read_heads: Callable[[AnyPath, PinnedFiles], int | None] | None = None  # if it records what no shape shows
+    is_part: Callable[[str], object] = lambda _: False  # whether a file is read, if the hub may have the format
     implies_gpt2_tokens: bool = False  # for when no tokenizer lies with the weights

@@ -10,7 +10,7 @@ from launcher.checkpoints.formats.cursor import Cursor
 from launcher.checkpoints.formats.damage import require, require_few
 from launcher.checkpoints.formats.description import MOST_TOKEN_BYTES, MOST_TOKENS, Description, TokenBytes
 from launcher.checkpoints.formats.ggml_blocks import ggml_tensor
-from launcher.checkpoints.pinned import PinnedFile, PinnedFiles
+from launcher.checkpoints.pinned import PinnedFile, PinnedFiles, parsed_once
 from launcher.checkpoints.tensor import Tensor
 from launcher.config.embedded import embedded_config
 from launcher.errors import InputError
@@ -25,6 +25,7 @@ class _Header:
     config: dict[str, Any]  # by transformers' keys
     version: int  # of the quantisation
     tokens: list[bytes]
+    size: int
 
 
 def recognises(_file: PinnedFile, start: bytes) -> bool:
@@ -32,16 +33,16 @@ def recognises(_file: PinnedFile, start: bytes) -> bool:
 
 
 def describe(file: PinnedFile) -> Description:
-    with file.open() as opened:
-        header = _read_header(file, Cursor(opened, file.size))
+    header = _header_of(file)
     return Description(embedded_config(file.path, "ggml", header.config), TokenBytes(header.tokens))
 
 
 def read_headers(file: PinnedFile, _files: PinnedFiles) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
+    header = _header_of(file)
     with file.open() as opened:
+        opened.seek(header.size)
         cursor = Cursor(opened, file.size)
-        header = _read_header(file, cursor)
         while not cursor.is_at_end:
             rank, name_length, kind = cursor.numbers("i", 3)
             require(1 <= rank <= 4, "a tensor's axes are wrong")
@@ -55,6 +56,12 @@ def read_headers(file: PinnedFile, _files: PinnedFiles) -> dict[str, Tensor]:
         return _as_openai(tensors)
     _refuse_transposed(file, tensors)
     return tensors
+
+
+@parsed_once
+def _header_of(file: PinnedFile) -> _Header:
+    with file.open() as opened:
+        return _read_header(file, Cursor(opened, file.size))
 
 
 def _read_header(file: PinnedFile, cursor: Cursor) -> _Header:
@@ -82,7 +89,7 @@ def _read_header(file: PinnedFile, cursor: Cursor) -> _Header:
         length = cursor.number("i")
         require(length <= MOST_TOKEN_BYTES, f"a token is over {MOST_TOKEN_BYTES:,} bytes")
         tokens.append(cursor.read(length))
-    return _Header(config, file_type // 1000, tokens)
+    return _Header(config, file_type // 1000, tokens, cursor.position)
 
 
 def _as_openai(stored: dict[str, Tensor]) -> dict[str, Tensor]:

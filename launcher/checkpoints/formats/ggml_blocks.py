@@ -13,6 +13,7 @@ from launcher.checkpoints.formats.damage import require, require_counts
 from launcher.checkpoints.pinned import PinnedFile
 from launcher.checkpoints.tensor import Box, Tensor, sliceable
 from launcher.errors import InputError
+from launcher.util.sizes import ceil_div
 
 CURRENT_VERSION = 2  # of the quantisation, since 20 May 2023
 _FLOATS = {0: np.dtype(np.float32), 1: np.dtype(np.float16), 30: np.dtype(ml_dtypes.bfloat16)}
@@ -51,7 +52,7 @@ def ggml_tensor(
     def read(box: Box) -> np.ndarray:
         columns = box[-1]
         first = columns.start // blocks.values
-        stop = -(-columns.stop // blocks.values)
+        stop = ceil_div(columns.stop, blocks.values)
         content = stored[(*box[:-1], slice(first, stop))].read()
         with np.errstate(all="ignore"):  # a run reports weights that are not finite
             values = blocks.dequantise(np.ascontiguousarray(content).reshape(-1, blocks.nbytes))

@@ -1,7 +1,7 @@
 """GGUF. Its library's reader maps only local files, and follows whatever counts they claim."""
 
 import logging
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from launcher.checkpoints.formats.base import FileFormat
@@ -9,12 +9,13 @@ from launcher.checkpoints.formats.cursor import Cursor
 from launcher.checkpoints.formats.damage import require, require_few
 from launcher.checkpoints.formats.description import MOST_TOKENS, BpeTables, Description
 from launcher.checkpoints.formats.ggml_blocks import ggml_tensor
-from launcher.checkpoints.pinned import PinnedFile, PinnedFiles
+from launcher.checkpoints.pinned import PinnedFile, PinnedFiles, parsed_once
 from launcher.checkpoints.tensor import Tensor
 from launcher.config.embedded import embedded_config
 from launcher.config.fields import Fields
 from launcher.config.huggingface import rotary_share
 from launcher.errors import InputError, brief
+from launcher.util.sizes import round_up
 
 log = logging.getLogger(__name__)
 
@@ -65,20 +66,33 @@ _USER_DEFINED = 4
 _UNUSED = 5
 
 
+@dataclass(frozen=True)
+class _Header:
+    metadata: dict[str, Any]
+    entries: list[tuple[str, tuple[int, ...], int, int]]  # as `_read_entry` gives them
+    size: int
+
+
 def recognises(_file: PinnedFile, start: bytes) -> bool:
     return start.startswith(_MAGIC)
 
 
-def read_headers(file: PinnedFile, _files: PinnedFiles) -> dict[str, Tensor]:
+@parsed_once
+def _read_header(file: PinnedFile) -> _Header:
     with file.open() as opened:
         cursor = Cursor(opened, file.size)
         count, metadata = _read_metadata(file, cursor)
         entries = [_read_entry(cursor) for _ in range(count)]
-    alignment = metadata.get("general.alignment", 32)
+    return _Header(metadata, entries, cursor.position)
+
+
+def read_headers(file: PinnedFile, _files: PinnedFiles) -> dict[str, Tensor]:
+    header = _read_header(file)
+    alignment = header.metadata.get("general.alignment", 32)
     require(type(alignment) is int and alignment > 0, "its alignment is not a count")
-    data_start = cursor.position + -cursor.position % alignment
+    data_start = round_up(header.size, alignment)
     tensors: dict[str, Tensor] = {}
-    for name, shape, kind, offset in entries:
+    for name, shape, kind, offset in header.entries:
         require(name not in tensors, "it has one tensor twice")
         tensors[name], length = ggml_tensor(file, data_start + offset, shape, kind)
         require(data_start + offset + length <= file.size, "it ends before its tensors do")
@@ -86,8 +100,7 @@ def read_headers(file: PinnedFile, _files: PinnedFiles) -> dict[str, Tensor]:
 
 
 def describe(file: PinnedFile) -> Description:
-    with file.open() as opened:
-        _, metadata = _read_metadata(file, Cursor(opened, file.size))
+    metadata = _read_header(file).metadata
     architecture = metadata["general.architecture"]
     prefix = "tokenizer.ggml."
     of_tokens = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}

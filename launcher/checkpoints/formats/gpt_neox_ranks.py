@@ -13,7 +13,7 @@ from launcher.checkpoints.formats.damage import damage_explained
 from launcher.checkpoints.formats.pickles import entries_in
 from launcher.checkpoints.formats.torch_file import is_torch_file, read_tree
 from launcher.checkpoints.layouts.gpt_neox_ranks import FIRST_BLOCK, stored_name
-from launcher.checkpoints.pinned import PinnedFile, PinnedFiles
+from launcher.checkpoints.pinned import PinnedFile, PinnedFiles, parsed_once
 from launcher.checkpoints.remote import AnyPath, children_of
 from launcher.checkpoints.tensor import Tensor
 from launcher.errors import InputError, brief
@@ -75,12 +75,11 @@ def _numbers(path: AnyPath) -> list[int]:
 
 def _tree(path: AnyPath, files: PinnedFiles) -> Any:
     with damage_explained(path):
-        file = files[path]
-        _require_torch_file(file)
-        return read_tree(file)
+        return _checked_tree(files[path])
 
 
-def _require_torch_file(file: PinnedFile) -> None:
+@parsed_once
+def _checked_tree(file: PinnedFile) -> Any:
     with file.open() as opened:
         start = opened.read(32)
     if not is_torch_file(start):
@@ -88,6 +87,7 @@ def _require_torch_file(file: PinnedFile) -> None:
             f"{file} is not a PyTorch file: it starts with {brief(start)}. Copy or download it again, with "
             "`git lfs pull` if it is in a repository."
         )
+    return read_tree(file)
 
 
 def _module(tree: Any) -> Mapping[Any, Any]:
@@ -153,4 +153,4 @@ def _count_ranks(ranks: dict[int, Rank]) -> int:
     return max(present, width // own_width)
 
 
-FORMAT = FolderFormat(recognises, read_headers, read_heads=read_heads)
+FORMAT = FolderFormat(recognises, read_headers, read_heads=read_heads, is_part=is_part)

@@ -12,7 +12,7 @@ from launcher.checkpoints.formats.base import FileFormat
 from launcher.checkpoints.formats.cursor import Cursor
 from launcher.checkpoints.formats.damage import damage_explained, require
 from launcher.checkpoints.formats.description import MOST_TOKENS, Description, TokenBytes
-from launcher.checkpoints.pinned import PinnedFile, PinnedFiles
+from launcher.checkpoints.pinned import PinnedFile, PinnedFiles, parsed_once
 from launcher.checkpoints.remote import AnyPath
 from launcher.checkpoints.tensor import Tensor
 from launcher.config.embedded import embedded_config
@@ -68,6 +68,7 @@ def read_headers(file: PinnedFile, _files: PinnedFiles) -> dict[str, Tensor]:
     return tensors
 
 
+@parsed_once
 def _read_header(file: PinnedFile) -> tuple[Config, np.dtype, int]:
     """The config, the weights' type, and the embedding's number of rows."""
     with file.open() as opened:

@@ -13,6 +13,7 @@ from launcher.checkpoints.formats import (
     safetensors,
     tf_bundle,
 )
+from launcher.config.files import CONFIG_SUFFIXES
 
 FILE_FORMATS = (
     tf_bundle.FORMAT,  # first, since an index may start with any bytes
@@ -29,3 +30,6 @@ FOLDER_FORMATS = (
     gpt_neox_ranks.FORMAT,
     orbax.FORMAT,
 )
+WEIGHT_SUFFIXES = tuple(suffix for each in FILE_FORMATS for suffix in each.suffixes)
+# What tells a file from a folder where nothing else can: on the web, and in a hub id.
+FILE_SUFFIXES = (*WEIGHT_SUFFIXES, tf_bundle.SUFFIX, *CONFIG_SUFFIXES)

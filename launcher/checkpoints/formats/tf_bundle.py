@@ -12,7 +12,8 @@ import google_crc32c
 import ml_dtypes
 import numpy as np
 
-from launcher.checkpoints.extent import Checksum, stored_tensor
+from launcher.checkpoints.checksum import Checksum
+from launcher.checkpoints.extent import stored_tensor
 from launcher.checkpoints.formats.base import FileFormat
 from launcher.checkpoints.formats.damage import require, require_counts
 from launcher.checkpoints.pinned import PinnedFile, PinnedFiles

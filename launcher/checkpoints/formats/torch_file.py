@@ -4,7 +4,7 @@ import io
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import ml_dtypes
 import numpy as np
@@ -13,7 +13,7 @@ from launcher.checkpoints.extent import stored_tensor
 from launcher.checkpoints.formats.damage import require, require_counts
 from launcher.checkpoints.formats.pickles import MOST_PICKLE_BYTES, Builder, Placeholder, unpickle
 from launcher.checkpoints.formats.zips import Member, entries_of, locate_member
-from launcher.checkpoints.pinned import PinnedFile
+from launcher.checkpoints.pinned import PinnedFile, parsed_once
 from launcher.checkpoints.tensor import Tensor
 from launcher.errors import InputError
 
@@ -53,10 +53,29 @@ class _Storage:
     first: int  # the item at which it starts: before torch 0.4.1, a storage could be a view of another
 
 
+class _PickleReader:
+    """The start of a legacy file. Its pickles end only where they say, so nothing is read before they ask for it."""
+
+    def __init__(self, opened: IO[bytes]) -> None:
+        self._opened = opened
+        self._room = MOST_PICKLE_BYTES
+
+    def read(self, size: int) -> bytes:
+        return self._counted(self._opened.read(min(size, self._room)))
+
+    def readline(self) -> bytes:
+        return self._counted(self._opened.readline(self._room))
+
+    def _counted(self, content: bytes) -> bytes:
+        self._room -= len(content)
+        return content
+
+
 def is_torch_file(start: bytes) -> bool:
     return start.startswith(b"PK\x03\x04") or (start.startswith(b"\x80") and _LEGACY_MAGIC in start[:32])
 
 
+@parsed_once
 def read_tree(file: PinnedFile) -> Any:
     """What was given to torch.save: plain values as they were, `Tensor`s, and `Placeholder`s for other objects.
 
@@ -96,27 +115,29 @@ def _content(file: PinnedFile, member: Member) -> bytes:
 def _open_legacy(opened: IO[bytes]) -> tuple[IO[bytes], dict[str, Member]]:
     """The pickle, and where each storage lies. Only a first pass over the pickle tells the storages' types."""
     opened.seek(0)
-    pickles = io.BytesIO(opened.read(MOST_PICKLE_BYTES))
+    pickles = cast(IO[bytes], _PickleReader(opened))
     for _ in ("magic", "protocol", "system"):
         unpickle(pickles)
-    start = pickles.tell()
+    start = opened.tell()
     item_bytes: dict[str, int] = {}
 
     def note_storage(key: str, dtype: np.dtype, _first: int) -> None:
         item_bytes[key] = dtype.itemsize
 
     unpickle(pickles, load_persistent=_persistent_loader(note_storage))
+    stop = opened.tell()
     keys = unpickle(pickles)
+    position = opened.tell()
+    opened.seek(start)
+    pickled = io.BytesIO(opened.read(stop - start))
     members = {}
-    position = pickles.tell()
     for key in keys:
         require(isinstance(key, str) and key not in members, "its list of storages is wrong")
         opened.seek(position)
         length = struct.unpack("<Q", opened.read(8))[0] * item_bytes[key]
         members[key] = Member(position + 8, length)
         position += 8 + length
-    pickles.seek(start)
-    return pickles, members
+    return pickled, members
 
 
 def _persistent_loader(load_storage: Callable[[str, np.dtype, int], Any]) -> Builder:

@@ -26,16 +26,13 @@ def is_index(tree: Any) -> bool:
 def read_split(index: PinnedFile, entries: dict[Any, Any], files: PinnedFiles) -> dict[str, Tensor]:
     require_few(len(entries))
     tensors = {}
-    saved: dict[PinnedFile, Tensor] = {}  # so that no file is parsed twice
     for name, entry in entries.items():
         require(isinstance(name, str), "a tensor has no name")
         written_path, shape = (entry, None) if isinstance(entry, str) else entry
         path = index.path.parent / _last_part(written_path)
         with damage_explained(path):
             file = files[path]
-            if shape is None and file not in saved:
-                saved[file] = _saved_tensor(file)
-            tensors[name] = saved[file] if shape is None else _raw_tensor(file, shape)
+            tensors[name] = _saved_tensor(file) if shape is None else _raw_tensor(file, shape)
     return tensors
 
 

@@ -7,7 +7,7 @@ from typing import IO, Any
 
 from zlib_ng import zlib_ng
 
-from launcher.checkpoints.extent import Checksum
+from launcher.checkpoints.checksum import Checksum
 from launcher.checkpoints.formats.damage import require
 from launcher.errors import InputError
 
@@ -46,7 +46,7 @@ def locate_member(file: object, opened: IO[bytes], entry: zipfile.ZipInfo) -> Me
     start = opened.tell() + name_and_extra
     if entry.CRC == 0:  # what torch writes when it is told to compute none
         return Member(start, entry.file_size)
-    checksum = Checksum(entry.filename, start, start + entry.file_size, entry.CRC, _extend_crc32)
+    checksum = Checksum(entry.filename, start, start + entry.file_size, entry.CRC, _extend_crc32, zlib_ng.crc32_combine)
     return Member(start, entry.file_size, checksum)
 
 

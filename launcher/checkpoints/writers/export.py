@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
 from operator import itemgetter
@@ -11,6 +12,7 @@ from operator import itemgetter
 import numpy as np
 
 from launcher.checkpoints.computed import plus_column
+from launcher.checkpoints.keeping import keeping_reads
 from launcher.checkpoints.tensor import Piece, Tensor, rounded
 from launcher.config.fields import Config
 from launcher.config.generation import GenerationConfig
@@ -20,6 +22,18 @@ from launcher.tokenizer.loading import SavedTokenizer
 
 Encode = Callable[[str, np.ndarray], np.ndarray]  # from a tensor's name and some of its rows
 _RUNS_AHEAD = 3
+
+
+@dataclass(frozen=True)
+class _Run:
+    """Some rows of a tensor, ready to be written."""
+
+    name: str
+    count: int  # of weights
+    values: np.ndarray
+    # What they came from, so that a matrix that was read whole serves its next runs.
+    pieces: list[Piece]
+    kept: list[np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -82,24 +96,24 @@ class Export:
         Threads prepare the next few runs while the caller writes one.
         """
 
-        def prepare(name: str, chunk: Tensor) -> tuple[np.ndarray, list[Piece]]:
-            """One run's encoded values. Its pieces come along, so that a matrix read whole serves its next runs."""
-            pieces = chunk.pieces()
+        def prepare(name: str, chunk: Tensor) -> _Run:
+            with keeping_reads() as kept:
+                pieces = chunk.pieces()
             values = np.atleast_1d(chunk.in_rows(pieces))
-            if encode:
-                return encode(name, values), pieces
-            return rounded(values, self.type_of(chunk).name, name), pieces
+            encoded = encode(name, values) if encode else rounded(values, self.type_of(chunk).name, name)
+            return _Run(name, math.prod(chunk.shape), encoded, pieces, kept)
 
         def in_order() -> Iterator[tuple[str, np.ndarray]]:
             with ThreadPoolExecutor(_RUNS_AHEAD) as pool:
                 runs = ((name, chunk) for name, tensor in tensors.items() for chunk in tensor.chunks())
-                jobs = ((name, math.prod(chunk.shape), pool.submit(prepare, name, chunk)) for name, chunk in runs)
+                jobs = (pool.submit(copy_context().run, prepare, name, chunk) for name, chunk in runs)
                 started = deque(islice(jobs, _RUNS_AHEAD))
                 while started:
-                    name, count, job = started.popleft()
-                    yield name, job.result()[0]
+                    run = started.popleft().result()
+                    yield run.name, run.values
+                    self.on_written(run.count)
+                    run = replace(run, values=np.empty(0), pieces=[])  # its downloads live until the next has read
                     started += islice(jobs, 1)
-                    self.on_written(count)
 
         for _, runs_of_one in groupby(in_order(), key=itemgetter(0)):
             yield (values for _, values in runs_of_one)

@@ -43,7 +43,9 @@ def check(export: Export) -> None:
         log.warning("llama.cpp uses the tanh form of GELU, not this model's exact one. That is within its own error")
     if _context(export) < spec.context:
         log.warning(
-            "llama.cpp has no local layers, so the context is limited to %d, where that is exact", _context(export)
+            "llama.cpp has no local layers, so the context is limited to %d, where that is exact. Give it no larger "
+            "one: it aborts on the first token past that",
+            _context(export),
         )
 
 
@@ -55,6 +57,8 @@ def write(export: Export, path: Path) -> None:
     is_neox = spec.family == "gpt-neox"
     writer = gguf.GGUFWriter(path, "gptneox" if is_neox else "gpt2")
     writer.add_file_type(gguf.LlamaFileType[file_type])
+    if export.dtype == "q8_0":
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_block_count(spec.layers)
     writer.add_context_length(_context(export))
     writer.add_embedding_length(spec.width)
@@ -103,6 +107,7 @@ def _tensors(export: Export) -> dict[str, Tensor]:
     own = export.tensors
     found = {"token_embd.weight": own["embedding.weight"]}
     if spec.positions == "learned":
+        # With no row past the window, llama.cpp cannot go on there, whatever context it is given.
         found["position_embd.weight"] = own["positions.weight"][:, : _context(export)]
     found |= {f"output_norm.{leaf}": own[f"final_norm.{leaf}"] for leaf in ("weight", "bias")}
     if not spec.tied_head:
