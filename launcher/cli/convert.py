@@ -114,16 +114,11 @@ def _require_disk_space(export: "Export", dtype: str | None, output: Path) -> No
 
 def _export_of(preflight: "Preflight", name: str, dtype: str | None, shards: int | None) -> "Export":
     """What the writer gets. An output head that only repeats the embedding is tied to it again."""
-    from launcher.checkpoints.tensor import same_values
     from launcher.checkpoints.writers.export import Export
+    from launcher.preflight.purposes import with_head_tied
 
-    spec = preflight.spec
-    tensors = dict(preflight.tensors)
+    spec, tensors = with_head_tied(preflight)
     vocabulary = preflight.vocabulary
-    tables = (tensors[f"{table}.weight"].transposed() for table in ("head", "embedding"))
-    if preflight.config.spec.tied_head and not spec.tied_head and same_values(*tables):
-        spec = replace(spec, tied_head=True)
-        del tensors["head.weight"]
     if vocabulary.unread_file:
         log.warning("launch does not read %s, so the output has no tokenizer: copy its files", vocabulary.unread_file)
     checkpoint = preflight.source.checkpoint

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from launcher.checkpoints.addresses import without_secrets
 from launcher.checkpoints.formats import tf_bundle
 from launcher.checkpoints.formats.tf_names import pointed_path
 from launcher.checkpoints.source import is_dead_bucket
@@ -42,7 +43,7 @@ def _gpt_neo_weights(original: OriginalPlan) -> Iterator[Obstacle]:
     if folder is None:
         named = preflight.model.checkpoint or preflight.config.checkpoint or ""
         if "://" in named and not is_dead_bucket(named):
-            text = f"{named} was not checked: gpt-neo predicts from random weights if it is empty"
+            text = f"{without_secrets(named)} was not checked: gpt-neo predicts from random weights if it is empty"
             yield Obstacle(text, is_certain=False)
         else:
             yield Obstacle("model_path holds no checkpoint, so gpt-neo would predict from random weights")
@@ -97,9 +98,9 @@ def _conversion(original: OriginalPlan, mesh: MtjMesh, reason: str) -> Obstacle:
     if not original.preflight.has_source and (named is None or is_dead_bucket(named)):
         return Obstacle(f"{reason}. Give your copy with --checkpoint, to get the command that converts it")
     output = _unused_name(f"mtj-{count}-shards")
-    words: list[object] = ["--config", model.config]
+    words: list[object] = ["--config", without_secrets(model.config)]
     if model.checkpoint is not None:
-        words += ["--checkpoint", model.checkpoint]
+        words += ["--checkpoint", without_secrets(model.checkpoint)]
     if model.step is not None:
         words += ["--step", model.step]
     command = launch("convert", *words, "--to", "mtj", "--shards", count, "--output", output)

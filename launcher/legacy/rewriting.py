@@ -5,6 +5,7 @@ import logging
 import os
 from pathlib import Path
 
+from launcher.checkpoints.addresses import without_secrets
 from launcher.checkpoints.formats import tf_bundle
 from launcher.errors import InputError
 from launcher.legacy.json_edit import with_values
@@ -52,7 +53,7 @@ def _gpt_neo_changes(original: OriginalPlan, layout: MtfLayout) -> dict[str, obj
     if original.local_folder and preflight.source.checkpoint.name.endswith(tf_bundle.SUFFIX):
         changes["model_path"] = os.path.abspath(original.local_folder)
     elif "://" in (preflight.model.checkpoint or ""):
-        changes["model_path"] = preflight.model.checkpoint
+        changes["model_path"] = without_secrets(preflight.model.checkpoint or "")
     return changes
 
 

@@ -16,17 +16,18 @@ from launcher.loader.pipeline import Pipeline
 from launcher.loader.placement import Placement
 from launcher.mesh.axes import shard_slice
 from launcher.mesh.memory import most_weights_loading
+from launcher.model.assembly import QKV, WeightAssembler
 from launcher.model.kernels import Kernels
-from launcher.model.rope import rope_cos_sin_table
-from launcher.model.weights import Attention, Layer, LayerNorm, Mlp, Weights
+from launcher.model.weights import Weights
 from launcher.runtime.process_group import ProcessGroup
 from launcher.spec import ModelSpec
 
-_QKV = ("query", "key", "value")
 _FEWEST_MATRICES_AT_ONCE = 3  # one being read, one laid out, and one on its way to the devices
 
 
-class WeightLoader:
+class WeightLoader(WeightAssembler):
+    """Assembles the weights with a future in the place of each matrix, and waits for them."""
+
     def __init__(
         self,
         spec: ModelSpec,
@@ -36,7 +37,7 @@ class WeightLoader:
         kernels: Kernels,
         group: ProcessGroup,
     ) -> None:
-        self._spec = spec
+        super().__init__(spec, tensors)
         self._tensors = tensors
         self._placement = placement
         self._group = group
@@ -51,32 +52,15 @@ class WeightLoader:
 
     def load(self, on_progress: Callable[[float], None]) -> Weights:
         with checks_deferred(), self._pipeline:
-            weights: Weights = jax.tree.map(_loaded, self._start(on_progress))
+            weights: Weights = jax.tree.map(_loaded, self.assemble(on_progress))
         on_progress(1)
         return weights
-
-    def _start(self, on_progress: Callable[[float], None]) -> Weights:
-        """The weights, with a future in the place of each matrix."""
-        spec = self._spec
-        # The tables go first: the largest tensors are read while little else is in memory.
-        embedding, head = self._embedding_and_head()
-        positions = self._embedding("positions") if spec.positions == "learned" else None
-        rope_cos_sin = self._replicated(rope_cos_sin_table(spec)) if spec.positions == "rotary" else None
-        layers = []
-        for index in range(spec.layers):
-            layers.append(self._layer(index))
-            on_progress(index / spec.layers)
-        embedding_bias = self._vector("embedding.bias")
-        final_norm = self._norm("final_norm")
-        soft_prompt = self._vector("soft_prompt.weight")
-        return Weights(embedding, embedding_bias, positions, rope_cos_sin, layers, final_norm, head, soft_prompt)
 
     def _embedding_and_head(self) -> tuple[Any, Any]:
         """The two tables. The head is None if it is the embedding, or repeats it."""
         with keeping_reads() as compared:
             is_tied = self._spec.tied_head or all(self._group.gather(self._head_repeats_embedding()))
-        embedding = self._embedding("embedding", biases=["head"] if is_tied else [])
-        head = None if is_tied else self._embedding("head", biases=["head"])
+        embedding, head = self._tables(is_tied)
         last = head or embedding
         last.add_done_callback(lambda _: compared.clear())  # until then, what was compared serves the loading
         return embedding, head
@@ -93,14 +77,6 @@ class WeightLoader:
         parts = [shard_slice(self._spec, "vocab", self._placement.shards, shard) for shard in self._placement.own]
         return all(same_values(head[part], embedding[part]) for part in parts)
 
-    def _layer(self, index: int) -> Layer:
-        name = f"layers.{index}"
-        macaron = self._mlp(f"{name}.macaron") if self._spec.macaron else None
-        if self._spec.windows[index] == 0:
-            return Layer(macaron, None, self._mlp(f"{name}.mlp"))
-        is_fused = self._fuses_up_proj(name)
-        return Layer(macaron, self._attention(name, is_fused), self._mlp(f"{name}.mlp", is_fused))
-
     def _fuses_up_proj(self, layer: str) -> bool:
         """Whether the MLP's first matrix joins attention's, as one product of their common input.
 
@@ -108,40 +84,11 @@ class WeightLoader:
         """
         if not self._spec.shared_norm or self._kernels.is_dynamic:
             return False
-        sizes = {self._tensors[f"{layer}.{part}.weight"].dtype.itemsize for part in (*_QKV, "mlp_in")}
+        sizes = {self._tensors[f"{layer}.{part}.weight"].dtype.itemsize for part in (*QKV, "mlp_in")}
         return len(sizes) == 1
 
-    def _attention(self, layer: str, is_fused: bool) -> Attention:
-        parts = (*_QKV, "mlp_in") if is_fused else _QKV
-        return Attention(
-            norm=self._norm(f"{layer}.attention_norm"),
-            qkv_proj=self._linear(*(f"{layer}.{part}" for part in parts)),
-            out_proj=self._linear(f"{layer}.attention_out"),
-            scale=self._scale(f"{layer}.attention_scale", 1),
-        )
-
-    def _mlp(self, name: str, is_fused: bool = False) -> Mlp:
-        return Mlp(
-            norm=self._norm(f"{name}_norm"),
-            up_proj=None if is_fused else self._linear(f"{name}_in"),
-            down_proj=self._linear(f"{name}_out"),
-            scale=self._scale(f"{name}_scale", 0.5 if self._spec.macaron else 1),
-        )
-
-    def _scale(self, name: str, factor: float) -> Any:
-        """What a branch's output is multiplied by: `factor` and any learnt number. None stands for 1."""
-        if learnt := self._tensors.get(f"{name}.weight"):
-            factor *= float(learnt.read())
-        return None if factor == 1 else self._replicated(np.full(1, factor, np.float32))
-
-    def _norm(self, name: str) -> LayerNorm | None:
-        if f"{name}.weight" not in self._tensors:
-            return None
-        return LayerNorm(self._vector(f"{name}.weight"), self._vector(f"{name}.bias"))
-
-    def _vector(self, name: str) -> Any:
-        tensor = self._tensors.get(name)
-        return self._replicated(tensor.read().astype(np.float32)) if tensor else None
+    def _float32(self, name: str) -> Any:
+        return self._tensors[name].read().astype(np.float32)
 
     def _replicated(self, array: np.ndarray) -> Any:
         return self._placement.place(lambda _: array)

@@ -96,7 +96,7 @@ class Preflight:
     @cached_property
     def early_spec(self) -> ModelSpec:
         """The model's spec, as far as it can be known without a download."""
-        if self.has_source and not self.source.is_on_hub:
+        if self.has_source and not self.source.can_wait_for_weights:
             return self.spec
         spec, _ = self._expected
         return spec

@@ -3,6 +3,7 @@
 import itertools
 import json
 import resource
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -17,7 +18,7 @@ import pytest
 import launcher
 from launcher.checkpoints.writers.earlier import require_earlier_output
 from tests.command import LAUNCH, SHARED, environment, launch, records, refusal
-from tests.opening import check_predictions, converted, needs_orbax, opened
+from tests.opening import check_predictions, converted, converted_here, needs_orbax, opened
 from tests.originals import flax_tree, save_as_gpt_neo, write_json
 from tests.reference.numpy_model import log_softmax
 from tests.tiny import END, TOKENS, Tiny, byte_tokenizer, make_tiny
@@ -108,6 +109,10 @@ def test_a_gpt_neo_in_gguf_is_the_gpt2_that_equals_it_within_its_window(tmp_path
     reader, tensors = gguf.GGUFReader(tmp_path / "a.gguf"), {}
     assert "context is limited to 7" in result.stderr
     assert reader.fields["gpt2.context_length"].contents() == 7
+    # The table ends with the window, so llama.cpp cannot go past it.
+    assert [each.shape[1] for each in reader.tensors if each.name == "position_embd.weight"] == [7]
+    version = reader.fields.get("general.quantization_version")
+    assert (version and version.contents()) == (2 if dtype == "q8_0" else None)
     assert reader.fields["tokenizer.ggml.tokens"].contents()[END:] == ["<|endoftext|>", "[PAD262]", "[PAD263]"]
     names = {"token_embd": "wte", "position_embd": "wpe", "output_norm": "ln_f", "blk": "h", "attn_norm": "ln_1"}
     names |= {"attn_qkv": "attn.c_attn", "attn_output": "attn.c_proj", "ffn_norm": "ln_2"}
@@ -144,6 +149,26 @@ def test_llama_cpp_tokenizes_and_generates_as_we_do(tmp_path, source, dtype):
     theirs = llama_cpp.Llama(str(output), n_ctx=0, verbose=False)
     assert theirs.tokenize(text.encode()) == ours.prompt_tokens
     assert list(itertools.islice(theirs.generate(ours.prompt_tokens, temp=0), 8)) == ours.tokens
+
+
+@pytest.mark.skipif(not shutil.which("llama-completion"), reason="llama.cpp's programs are not on the PATH")
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (("-p", "a", "-n", "300"), "context full"),
+        (("-p", "z" * 300, "-n", "1"), "prompt is too long"),
+        (("-p", "z" * 300, "-n", "1", "-c", "1024"), "GGML_ASSERT"),
+    ],
+)
+def test_llama_cpp_never_takes_a_gpt_neo_past_its_window(tmp_path, options, words):
+    tiny = make_tiny(tmp_path / "source", "gpt_neo", head_dim=8, window=256, context=1024)
+    output = converted_here(tiny, tmp_path / "a.gguf", "gguf")
+    command = ["llama-completion", "-m", output, "-t", "1", "-no-cnv", "--ignore-eos", *options]
+    settings = environment(GGML_NO_BACKTRACE=1)
+    result = subprocess.run(
+        command, capture_output=True, stdin=subprocess.DEVNULL, env=settings, cwd=tmp_path, check=False
+    )
+    assert words.encode() in result.stderr
 
 
 def test_what_a_target_cannot_express_is_refused(tiny, tmp_path):

@@ -265,7 +265,7 @@ def test_single_files_by_hub_id(hub_here, tmp_path):
 
 @pytest.mark.parametrize("pipeline", [True, False])
 def test_a_native_gpt_neox_step_by_hub_id(hub_here, tmp_path, pipeline):
-    tiny = make_tiny(tmp_path / "source", "gpt_neox", vocab=50304)
+    tiny = make_tiny(tmp_path / "source", "gpt_neox")
     step = save_native(tiny, tmp_path / "run", pipeline=pipeline)
     hub_here.others["owner/neox"] = step.parent
     ours = opened("owner/neox/global_step10")

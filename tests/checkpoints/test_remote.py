@@ -20,6 +20,7 @@ from launcher.checkpoints.remote import RemotePath
 from launcher.errors import LaunchError
 from tests.command import launch, refusal
 from tests.opening import GPT2_YAML, converted_here, opened, packed_flax
+from tests.originals import NEO_2_7B, write_json
 from tests.storage import DENIAL
 from tests.tiny import make_tiny
 from tests.torch_files import save_torch
@@ -100,6 +101,8 @@ def test_a_signed_folder_runs_and_its_secret_is_in_no_output_or_record(tmp_path,
     results = [
         launch("predict", *arguments, "a", "--max-new-tokens", 1, "--output", output, **storage.settings),
         launch("plan", *arguments, **storage.settings),
+        launch("doctor", *arguments, "checkpoint", "tokenizer", **storage.settings),
+        launch("plan", "--config", write_json(tmp_path / "a.json", NEO_2_7B), "--checkpoint", address, status=None),
     ]
     stored = [path.read_text() for path in output.parent.iterdir()]
     assert f"{storage.address}/bucket/run/model.safetensors" in "".join(stored)
