@@ -36,7 +36,7 @@ def generate(model: "Model", params: SamplingParams, jobs: JobList, printer: Pri
     started_at = model.executor.programs.clock()
     compiled_before = model.executor.programs.compile_seconds
     with _progress_beside(printer) as report:
-        for sequence in model.run(sequences(), replace(jobs.work, sequences=count, beams=params.beams)):
+        for sequence in model.run(sequences(), replace(jobs.work, sequences=count)):
             printer.show(started_jobs[0], sequence)
             if sequence.finish_reason:
                 started_jobs.popleft()

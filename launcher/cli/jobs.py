@@ -45,7 +45,7 @@ class JobList:
             longest = max(longest, len(tokens))
             if self._prompts % _PROMPTS_BETWEEN_REPORTS == 0:
                 log.info("checked %s prompts", f"{self._prompts:,}")
-        self.work = Work(len(self), processor.longest(longest), processor.params.logprobs)
+        self.work = Work(len(self), processor.longest(longest), processor.params.logprobs, processor.params.beams)
         self.digest = digest.hexdigest()
 
     def __len__(self) -> int:

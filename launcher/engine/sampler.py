@@ -174,18 +174,28 @@ class Sampler:
 
         def among_all() -> Array:
             weights, worth = self._weights(lines, options, needs)
-            return Truncation(options, self._branch, 1 if self.stages is None else 5).kept_weights(weights, worth())
-
-        def among_the_best() -> Array:
-            scores, tokens = _largest(lines, SHORTLIST)
-            weights, worth = self._weights(scores, options, needs)
-            kept = Truncation(options, _select, 1).kept_weights(weights, worth())
-            return jnp.zeros(lines.size, lines.dtype).at[tokens].set(kept).reshape(lines.shape)
+            truncation = Truncation(options, self._branch, 1 if self.stages is None else 5)
+            return truncation.typical(truncation.likely(weights, worth()))
 
         if self.stages is not None:
             return among_all()
-        is_short = (options.top_k > 0) & (options.top_k <= SHORTLIST) & (options.entmax == 0)
-        return self._branch(is_short, among_the_best, among_all)
+        # The kept tokens are mostly few. Then a shortlist holds them all, and spares some hundred passes over the row.
+        scores, tokens = _largest(lines, SHORTLIST)
+        weights, worth = self._weights(scores, options, needs)
+        has_short_top_k = (options.top_k > 0) & (options.top_k <= SHORTLIST)
+        needs_total = (options.top_p < 1) & ~has_short_top_k
+        worth_elsewhere = self._branch(
+            needs_total, lambda: self._weights(lines, options, needs)[1]().sum() - worth().sum(), lambda: jnp.float32(0)
+        )
+        truncation = Truncation(options, _select, 1)
+        likely = truncation.likely(weights, worth(), worth_elsewhere)
+        is_total_wrong = needs_total & (options.top_k > 0)  # it should be that of a long top-k
+        holds_all = (has_short_top_k | (likely[-1] == 0)) & ~is_total_wrong & ~needs.entmax
+
+        def among_the_shortlist() -> Array:
+            return jnp.zeros(lines.size, lines.dtype).at[tokens].set(truncation.typical(likely)).reshape(lines.shape)
+
+        return self._branch(holds_all, among_the_shortlist, among_all)
 
     def _filters(self, weights: Array, worth: Array, options: RowOptions) -> draws.Filters:
         most_tokens = jnp.where(options.top_k > 0, options.top_k, jnp.inf)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from launcher.engine.draws import Filters, largest_cut
+from launcher.engine.draws import largest_cut
 from launcher.engine.scheduled_batch import RowOptions
 
 SHORTLIST = 64  # tokens: so few that each can be compared with every other
@@ -25,36 +25,44 @@ class Truncation:
     branch: Branch
     bits_at_once: int  # of a search for a cut
 
-    def kept_weights(self, weights: Array, worth: Array) -> Array:
-        """The weights, whose largest is 1, with 0 for each dropped token. `worth` is what top-p sums."""
+    def likely(self, weights: Array, worth: Array, worth_elsewhere: Array | float = 0) -> Array:
+        """The weights, whose largest is 1, with 0 for each token that top-k, top-p or min-p drops.
+
+        `worth` is what top-p sums. A shortlist's caller gives the sum for the lighter tokens that it leaves out.
+        """
         options = self.options
-        top_k = self.branch(options.top_k > 0, lambda: self._top_k(weights), lambda: weights)
-        top_p = self.branch(options.top_p < 1, lambda: self._top_p(top_k, worth), lambda: top_k)
-        min_p = jnp.where(top_p >= options.min_p, top_p, 0)
-        return self.branch(options.typical_p < 1, lambda: self._typical(min_p), lambda: min_p)
 
-    def _top_k(self, weights: Array) -> Array:
-        return self._best(weights, weights, Filters(weights, self.options.top_k, jnp.float32(jnp.inf)))
+        def after_top_k() -> Array:
+            return self._best(weights, weights, jnp.ones_like(weights), options.top_k)
 
-    def _top_p(self, weights: Array, worth: Array) -> Array:
-        return self._best(weights, weights, _up_to_share(jnp.where(weights > 0, worth, 0), self.options.top_p))
+        def after_top_p() -> Array:
+            worth_left = jnp.where(left > 0, worth, 0)
+            return self._best(left, left, worth_left, options.top_p * (worth_left.sum() + worth_elsewhere))
 
-    def _typical(self, weights: Array) -> Array:
-        """A token is the more typical, the closer its log-probability lies to the mean of those."""
-        logs = jnp.log(weights)
-        mean = jnp.where(weights > 0, weights * logs, 0).sum() / weights.sum()
-        closeness = jnp.exp(-jnp.abs(logs - mean))
-        return self._best(weights, closeness, _up_to_share(weights, self.options.typical_p))
+        left = self.branch(options.top_k > 0, after_top_k, lambda: weights)
+        kept = self.branch(options.top_p < 1, after_top_p, lambda: left)
+        return jnp.where(kept >= options.min_p, kept, 0)
 
-    def _best(self, weights: Array, merits: Array, filters: Filters) -> Array:
-        """The weights of the tokens that fill the filters, taken by their merits in [0, 1]. The best always stays."""
+    def typical(self, weights: Array) -> Array:
+        """The weights, with 0 for each token whose log-probability lies too far from the mean of those."""
+
+        def after_typical_p() -> Array:
+            logs = jnp.log(weights)
+            total = weights.sum()
+            mean = jnp.where(weights > 0, weights * logs, 0).sum() / total
+            closeness = jnp.exp(-jnp.abs(logs - mean))
+            return self._best(weights, closeness, weights, self.options.typical_p * total)
+
+        return self.branch(self.options.typical_p < 1, after_typical_p, lambda: weights)
+
+    def _best(self, weights: Array, merits: Array, worth: Array, enough: Array) -> Array:
+        """The weights of the fewest tokens that have enough worth, taken by their merits in [0, 1]; one at least."""
+
+        def is_enough(cut: Array) -> Array:
+            return jnp.where(merits >= cut, worth, 0).sum() >= enough
+
         if merits.shape == (SHORTLIST,):
-            fills = jax.vmap(lambda cut: filters.drops_after(merits >= cut))(merits)
-            least = jnp.where(fills, merits, 0).max()
+            least = jnp.where(jax.vmap(is_enough)(merits), merits, 0).max()
         else:
-            least = largest_cut(lambda cut: filters.drops_after(merits >= cut), self.bits_at_once)
+            least = largest_cut(is_enough, self.bits_at_once)
         return jnp.where(merits >= jnp.minimum(least, merits.max()), weights, 0)
-
-
-def _up_to_share(worth: Array, share: Array) -> Filters:
-    return Filters(worth, jnp.float32(jnp.inf), share * worth.sum())

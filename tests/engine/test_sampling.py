@@ -55,6 +55,7 @@ EVERY_CONTROL |= {"repetition_penalty": 1.8, "logit_bias": {7: 6.0, 8: 4.0}, "ba
         ("numba", {"temperature": 1.0, "typical_p": 0.3}),
         ("numba", EVERY_CONTROL),
         ("numba", EVERY_CONTROL | {"top_k": 70}),  # too many for the shortlist
+        ("numba", {"temperature": 1.0, "top_p": 0.5, "typical_p": 0.6}),
         ("jax", EVERY_CONTROL),
         ("jax", EVERY_FILTER),
         ("jax", {"temperature": 50.0, "top_k": 3}),  # most draws need the last round

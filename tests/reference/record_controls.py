@@ -23,10 +23,10 @@ CASES = [
     (LOOP, {"no_repeat_ngram": 3}),
     (LOOP, {"ban": [" the mat", " cat sat", "\n"]}),
     (LOOP, {"logit_bias": {3290: 6.0, 13: -4.0}, "repetition_penalty": 1.2}),
-    (LOOP, {"stop_token": [3332]}),
+    (LOOP, {"stop_token": [2603]}),
     (ENDING, {}),
     (ENDING, {"min_new_tokens": 12}),
-    (ENDING, {"min_length": 16}),
+    (ENDING, {"min_length": 20}),
     (STORY, {"beams": 4}),
     (LONG, {"beams": 4, "samples": 2, "no_repeat_ngram": 3}),  # its beams cross into a second page
     (STORY, {"beams": 3, "repetition_penalty": 1.3, "ban": [" he had"], "logit_bias": {262: -2.0}}),
