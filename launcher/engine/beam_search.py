@@ -18,7 +18,7 @@ class Beam(Sequence):
     """One running hypothesis. Once it has its next token's candidates, it waits for the search's other beams."""
 
     def __init__(self, origin: Sequence, search: "BeamSearch") -> None:
-        super().__init__(origin.prompt, 0, origin.processor, 0, origin.scored_from, cache_scope=origin.cache_scope)
+        super().__init__(origin.prompt, 0, origin.processor, 0, origin.scored_from, origin.cache_scope)
         self.search = search
         self.total = 0.0  # of its tokens' log-probabilities, as the logits processors leave them
         self.outcome: TokenScore | None = None

@@ -139,10 +139,9 @@ class Model:
         sample: int,
         processor: InputProcessor,
         scored_from: int = 1,
-        alternatives: int = 0,
         cache_scope: str = "",
     ) -> Sequence:
-        return Sequence(prompt, sample, processor, self._seeds.getrandbits(128), scored_from, alternatives, cache_scope)
+        return Sequence(prompt, sample, processor, self._seeds.getrandbits(128), scored_from, cache_scope)
 
     def engine(self, work: Work) -> Engine:
         """An engine for this work that no other call is using."""

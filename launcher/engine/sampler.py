@@ -115,10 +115,10 @@ class Sampler:
     ) -> tuple[Array, Candidates | None]:
         """The lines to pick from, and a beam's candidates."""
         if row.rules is None:
-            return self._processed(logits, row, options, needs), None
+            return self._processed(lambda: logits, row, options, needs), None
         # In a beam search, transformers gives the processors log-probabilities.
         shift = self._choose("beams", needs, lambda: jnp.add(*self._log_normalizer(logits)), lambda: jnp.float32(0))
-        lines = self._processed(logits - shift, row, options, needs)
+        lines = self._processed(lambda: logits - shift, row, options, needs)
 
         def candidates() -> Candidates:
             values, tokens = _largest(lines, _MOST_CANDIDATES)
@@ -129,12 +129,16 @@ class Sampler:
             "beams", needs, candidates, lambda: Candidates(zeros.astype(jnp.int32), zeros, zeros)
         )
 
-    def _processed(self, logits: Array, row: SamplingMetadata, options: RowOptions, needs: SamplerStages) -> Array:
+    def _processed(
+        self, logits: Callable[[], Array], row: SamplingMetadata, options: RowOptions, needs: SamplerStages
+    ) -> Array:
+        """The lines after the logits processors. The logits are made inside the branch, which saves copying them."""
+
         def processed() -> Array:
-            lines = self._lines(logits_processors.processed(logits, row, options))
+            lines = self._lines(logits_processors.processed(logits(), row, options))
             return lines if row.forbidden is None else logits_processors.without_forbidden(lines, row.forbidden)
 
-        return self._choose("processors", needs, processed, lambda: self._lines(logits))
+        return self._choose("processors", needs, processed, lambda: self._lines(logits()))
 
     def _lines(self, logits: Array) -> Array:
         """The real tokens' logits as [lines, VOCAB_LINE], which is the same on every mesh."""

@@ -28,7 +28,6 @@ class Sequence:
         processor: InputProcessor,
         fresh_seed: int,
         scored_from: int = 1,
-        alternatives: int = 0,
         cache_scope: str = "",
     ) -> None:
         """`fresh_seed` stands in for a seed that was not given. Only sequences of one `cache_scope` share pages."""
@@ -49,7 +48,7 @@ class Sequence:
         # The first token that still needs logits.
         self.next_scored = self.virtual_tokens + scored_from if params.logprobs else self.prompt_length
         self.end_tokens = processor.end_tokens
-        self.options = self._row_options(alternatives)
+        self.options = self._row_options()
         self.rules = None if _is_basic(params) else processor.rules
         self.constraint = Constraint(processor.grammar.matcher()) if processor.grammar else None
         self.prompt_scores: list[TokenScore] = []
@@ -194,7 +193,7 @@ class Sequence:
     def _met_stop_string(self) -> bool:
         return self._detokenizer is not None and self._detokenizer.kept_tokens is not None
 
-    def _row_options(self, alternatives: int) -> RowOptions:
+    def _row_options(self) -> RowOptions:
         params = self.params
         min_length = max(self.prompt_length + params.min_new_tokens, self.virtual_tokens + params.min_length)
         # Enough that a search has a continuation for every beam, though all are this one's and some end the text.
@@ -206,9 +205,10 @@ class Sequence:
             penalty=float(params.repetition_penalty),
             top_p_first=int(params.top_p_first),
             entmax=int(params.entmax),
-            logprobs=int(max(1, alternatives, params.top_logprobs)) if params.logprobs else 0,
-            min_p=float(params.min_p),
-            typical_p=float(params.typical_p),
+            logprobs=int(max(1, params.top_logprobs)) if params.logprobs else 0,
+            # Rounded, so that the host and the device's float32 agree on whether each is in use.
+            min_p=round(float(params.min_p), 30),
+            typical_p=round(float(params.typical_p), 7),
             processed=int(params.has_logits_processors),
             presence_penalty=float(params.presence_penalty),
             frequency_penalty=float(params.frequency_penalty),

@@ -11,6 +11,7 @@ from benchmarks.common.absent import EVERY_OPTION, absent_executor, batch_of
 from benchmarks.common.random_models import shape_of
 from launcher.engine.model_runner import ModelRunner
 from launcher.mesh.shapes import WorkShape
+from launcher.tokenizer.token_rules import TokenRules
 from tests.command import SHARED
 
 H100 = SHARED / "data/h100_sxm.txtpb"
@@ -35,6 +36,10 @@ def test_the_steps_lower_for_accelerators(name, platform, data, shards):
     runner = ModelRunner(executor, WorkShape.holding(4, 2048, 2048))
     for chunks in ([range(2047)], [range(100, 101)] * 4):
         runner.execute(batch_of(spec, chunks, EVERY_OPTION))
+    if shards == 3:  # once, with beams and every control
+        batch = batch_of(spec, chunks, EVERY_OPTION._replace(min_p=0.1, processed=1, candidates=8))
+        rules = TokenRules(*[[]] * 5)
+        runner.execute(batch._replace(entries=[each._replace(rules=rules, copy_from=[1]) for each in batch.entries]))
     assert [key[0] for key in executor.programs.compiled].count("layers") == 2
     for (program, *_), module in executor.programs.compiled.items():
         text = module.mlir_module()
