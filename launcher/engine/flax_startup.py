@@ -1,12 +1,15 @@
 """From checked options to the Flax module and its parameters."""
 
 import logging
+from collections import deque
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
+from launcher.checkpoints.checksum import checks_deferred
+from launcher.checkpoints.keeping import keeping_reads
 from launcher.checkpoints.tensor import Tensor
 from launcher.engine.startup import start_run
 from launcher.errors import Given, InputError
@@ -39,10 +42,13 @@ def start_flax(preflight: FlaxPreflight) -> tuple[CausalLM, dict[str, Any]]:
             mesh.shape[MODEL],
         )
     parameters = {}
-    with RUNTIME.in_use():
+    recent: deque[object] = deque(maxlen=2)  # what was downloaded: query, key and value may be one stored matrix
+    with RUNTIME.in_use(), checks_deferred():
         for name, parameter in parameter_specs(spec).items():
             tensor = tensors[name].transposed() if is_table(name) else tensors[name]
-            parameters[name] = _on_mesh(tensor, parameter_sharding(parameter, mesh))
+            with keeping_reads() as kept:
+                parameters[name] = _on_mesh(tensor, parameter_sharding(parameter, mesh))
+            recent.append(kept)
     arithmetic = Arithmetic(native_types(mesh.local_devices[0]), precision)
     module = CausalLM(spec, mesh, arithmetic, plan.demand.context, TextTokenizer(preflight.vocabulary))
     return module, {"params": as_tree(parameters)}

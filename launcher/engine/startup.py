@@ -20,7 +20,7 @@ from launcher.mesh.shapes import Work
 from launcher.preflight.admission import on_free_devices, plan_run
 from launcher.preflight.stages import Preflight
 from launcher.runtime.devices import start_devices
-from launcher.runtime.kernels import choose_kernels
+from launcher.runtime.kernels import choose_kernels, uses_cpu_kernels
 from launcher.runtime.lifetime import RUNTIME
 from launcher.runtime.process_group import ProcessGroup
 from launcher.sampling_params import SamplingDefaults
@@ -115,7 +115,8 @@ def load_model(
         model, bytes_by_type = build_model(plan, devices, tensors, vocabulary, defaults, group, report)
     stored = ", ".join(f"{format_bytes(count)} as {name}" for name, count in bytes_by_type.most_common())
     change = "unchanged" if footprint.precision == "auto" else "rounded"
-    arithmetic = "" if footprint.is_integer else f"; {model.executor.kernels.cache_type} arithmetic"
+    operand_type = "float32" if uses_cpu_kernels(plan.platform) else model.executor.kernels.cache_type
+    arithmetic = "" if footprint.is_integer else f"; {operand_type} arithmetic"
     log.info("precision: %s (weights %s, %s%s)", footprint.precision, change, stored, arithmetic)
     log.info("loaded in %.1f s", time.perf_counter() - started)
     return model

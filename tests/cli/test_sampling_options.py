@@ -12,13 +12,24 @@ SCHEMA = {"type": "array", "items": {"type": "integer"}, "minItems": 9}
 CASES = {
     "--seed 1 --min-p 0.05 --typical-p 0.8 --presence-penalty 0.5 --frequency-penalty 0.2 --no-repeat-ngram 2 "
     "--min-new-tokens 2 --ban a --ban in --logit-bias 5=3 --logit-bias 6=-inf --stop-token 5 --top-logprobs 2": {
-        "seed": 1, "min_p": 0.05, "typical_p": 0.8, "presence_penalty": 0.5, "frequency_penalty": 0.2,
-        "no_repeat_ngram": 2, "min_new_tokens": 2, "ban": ["a", "in"], "logit_bias": {5: 3, 6: float("-inf")},
-        "stop_token": [5], "top_logprobs": 2,
+        "seed": 1,
+        "min_p": 0.05,
+        "typical_p": 0.8,
+        "presence_penalty": 0.5,
+        "frequency_penalty": 0.2,
+        "no_repeat_ngram": 2,
+        "min_new_tokens": 2,
+        "ban": ["a", "in"],
+        "logit_bias": {5: 3, 6: float("-inf")},
+        "stop_token": [5],
+        "top_logprobs": 2,
     },
     "--seed 1 --json-schema schema.json": {"seed": 1, "json_schema": SCHEMA},
     "--beams 2 --length-penalty 0 --early-stopping --regex [a-f]+": {
-        "beams": 2, "length_penalty": 0, "early_stopping": True, "regex": "[a-f]+"
+        "beams": 2,
+        "length_penalty": 0,
+        "early_stopping": True,
+        "regex": "[a-f]+",
     },
 }
 
