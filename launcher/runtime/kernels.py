@@ -17,7 +17,7 @@ def choose_kernels(device: Any, precision: str) -> "Kernels":
     if uses_cpu_kernels(device.platform):
         from launcher.model.kernels.cpu.calls import CpuKernels
 
-        return CpuKernels(usable_cores())
+        return CpuKernels(usable_cores(), precision)
     from launcher.model.kernels.xla.calls import XlaKernels
     from launcher.model.kernels.xla.products import Arithmetic
 

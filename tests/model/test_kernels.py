@@ -11,18 +11,20 @@ import jax
 import numpy as np
 import pytest
 
+import launcher
 from launcher.devices.cpu import usable_cores
 from launcher.loader.quantization import quantize_linear
 from launcher.mesh.shapes import StepShape
 from launcher.model.batch import Batch
 from launcher.model.kernels.cpu.calls import CpuKernels
+from launcher.model.kernels.cpu.target import TILE_ROWS
 from launcher.model.kernels.xla.calls import XlaKernels
 from launcher.model.kernels.xla.products import Arithmetic
 from launcher.model.weights import LayerNorm, Linear
 from launcher.storage import PRECISIONS, STORAGES
 from tests.command import ROOT, launch
 from tests.reference.numpy_model import log_softmax
-from tests.tiny import DTYPES
+from tests.tiny import DTYPES, random_prompts
 
 BOTH = (lambda: CpuKernels(usable_cores()), XlaKernels)
 
@@ -130,19 +132,42 @@ def test_normalize(width):
     np.testing.assert_allclose(fast, xla, atol=1e-5)
 
 
+def as_cached(vectors):
+    """Keys or values as the integer cache holds them: each one's largest feature is 32,767 steps."""
+    largest = np.abs(vectors).max(-1, keepdims=True)
+    return np.rint(vectors * (np.float32(32767) / largest)) * np.float64(largest) / 32767
+
+
+def spoiled_cache(kernels, pages, heads, head_dim):
+    """A cache full of NaN. Two int16 of -1 are a scale of NaN."""
+    filling = -1 if kernels.cache_type == "int16" else np.nan
+    return jax.tree.map(
+        lambda part: np.full(part.shape, filling, part.dtype), kernels.empty_cache(pages, heads, head_dim)
+    )
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def attend(kernels, window, qkv, cache, batch):
+    return kernels.attend(qkv, cache, kernels.attention_metadata(batch, batch.block_tables, window), 0.4)
+
+
 @pytest.mark.bounds
+@pytest.mark.parametrize(
+    ("kind", "step"),
+    [
+        pytest.param(BOTH[0], None, id="float32"),
+        pytest.param(lambda: CpuKernels(usable_cores(), "int8"), None, id="int16"),
+        pytest.param(XlaKernels, StepShape(192, 5, is_prefill=True), id="xla-prefill"),
+        pytest.param(XlaKernels, StepShape(192, 5 * 192, is_prefill=False), id="xla-decode"),
+    ],
+)
 @pytest.mark.parametrize(("head_dim", "window"), [(5, 1000), (64, 1), (80, 70)])
-def test_attend_over_random_schedules(head_dim, window):
+def test_attend_over_random_schedules(head_dim, window, kind, step):
     """Against float64, in pages that are shuffled and start full of NaN."""
     random, seqs, heads, rows = np.random.default_rng(head_dim), 3, 2, 192
     block_table = np.int32(random.permutation(15).reshape(seqs, 5))
-    steps = None, StepShape(rows, 5, is_prefill=True), StepShape(rows, 5 * rows, is_prefill=False)
-    every_kind = BOTH[0](), XlaKernels(), XlaKernels()
-    caches = [jax.tree.map(lambda part: part + np.nan, each.empty_cache(15, heads, head_dim)) for each in every_kind]
-
-    @partial(jax.jit, static_argnums=0)
-    def attend(kernels, qkv, cache, batch):
-        return kernels.attend(qkv, cache, kernels.attention_metadata(batch, batch.block_tables, window), 0.4)
+    kernels = kind()
+    cache = spoiled_cache(kernels, 15, heads, head_dim)
 
     history = [np.zeros((0, 3, heads, head_dim))] * seqs
     for _ in range(30):
@@ -150,10 +175,13 @@ def test_attend_over_random_schedules(head_dim, window):
         counts = [*random.choice([1, 1, 5, 13], len(order) - 1), random.choice([1, 13, 70, 90])]
         starts = np.cumsum([0, *counts])
         qkv = random.normal(0, 1.5, (rows, 3, heads, head_dim)).astype(np.float32)
+        kept = np.float64(qkv)
+        if kernels.cache_type == "int16":
+            kept[:, 1:] = as_cached(qkv[:, 1:])
         positions, expected = [], []
         for seq, start, stop in zip(order, starts, starts[1:], strict=False):
             known = history[seq] if len(history[seq]) + stop - start <= 320 else history[seq][:0]
-            history[seq] = np.concatenate([known, qkv[start:stop]])
+            history[seq] = np.concatenate([known, kept[start:stop]])
             for position in range(len(known), len(history[seq])):
                 _, keys, values = history[seq][max(0, position + 1 - window) : position + 1].swapaxes(0, 1)
                 weights = np.exp(log_softmax(0.4 * np.einsum("hd,khd->hk", history[seq][position, 0], keys)))
@@ -164,9 +192,47 @@ def test_attend_over_random_schedules(head_dim, window):
             np.int32(np.pad(starts, (0, seqs - len(order)), "edge")), np.int32([len(order)]), None, None,
             np.pad(block_table[order], ((0, seqs - len(order)), (0, 0))),
         )  # fmt: skip
-        for index, (kernels, step) in enumerate(zip(every_kind, steps, strict=True)):
-            attended, caches[index] = attend(kernels, qkv, caches[index], replace(batch, shape=step))
-            np.testing.assert_allclose(np.asarray(attended)[: len(expected)], expected, atol=5e-5)
+        attended, cache = attend(kernels, window, qkv, cache, replace(batch, shape=step))
+        np.testing.assert_allclose(np.asarray(attended)[: len(expected)], expected, atol=5e-5)
+
+
+def attend_in_chunks(kernels, qkv, chunk):
+    """The attention of one sequence, with a window of 70, whose tokens come `chunk` at a time."""
+    cache = spoiled_cache(kernels, 3, *qkv.shape[2:])
+    parts = []
+    for start in range(0, len(qkv), chunk):
+        positions = np.arange(start, start + chunk, dtype=np.int32)
+        batch = Batch(None, positions, np.int32([0, chunk]), np.int32([1]), None, None, np.int32([[2, 0, 1]]))
+        attended, cache = attend(kernels, 70, qkv[positions], cache, batch)
+        parts.append(np.asarray(attended))
+    return np.concatenate(parts)
+
+
+def test_the_int16_cache_has_float32s_range_and_no_bit_depends_on_the_chunks():
+    kernels = CpuKernels(usable_cores(), "bfloat16")
+    qkv = np.random.default_rng(0).normal(size=(150, 3, 2, 24)).astype(np.float32)
+    qkv[7, 1:] = 0
+    whole = attend_in_chunks(kernels, qkv, 150)
+    assert np.isfinite(whole).all()
+    np.testing.assert_array_equal(attend_in_chunks(kernels, qkv, 1), whole)
+    for factor in np.float32([2**60, 2**-40]):  # far outside float16's range; the queries undo it in the scores
+        scaled = qkv * np.float32([1 / factor, factor, factor])[:, None, None]
+        np.testing.assert_array_equal(attend_in_chunks(kernels, scaled, 150), whole * factor)
+    for part, broken in [(1, np.nan), (2, np.nan), (1, np.inf), (2, -np.inf)]:  # none may turn into a plausible number
+        spoiled = qkv.copy()
+        spoiled[20, part, :, 3] = broken
+        attended = attend_in_chunks(kernels, spoiled, 150)
+        assert not np.isfinite(attended[20:90]).any()
+        np.testing.assert_array_equal(attended[90:], whole[90:])
+
+
+@pytest.mark.usefixtures("optimized")
+def test_with_the_int16_cache_neither_a_batch_nor_speculation_changes_a_bit(tiny):
+    model = launcher.load(tiny, precision="bfloat16", batch=4)
+    prompts = [[5, 6, 7] * 22, *random_prompts(0, [1, 30])]
+    options = {"max_new_tokens": 20, "temperature": 0, "ignore_eos": True, "logprobs": True}
+    together = model.generate(prompts, no_speculation=True, **options)
+    assert [model.generate([prompt], **options)[0] for prompt in prompts] == together
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 processors")
@@ -182,19 +248,38 @@ def test_kernels_built_for_another_processor(setup, settings):
     script = f"from launcher.model.kernels.cpu import target\n{setup}\nimport pytest\nraise SystemExit(pytest.main())"
     start = [sys.executable, "-c", script]
     # Attention has the float32 tile too.
-    chosen = "not (another_processor or avx_512 or jax or xla or int8-float32 or look_up and float32)"
+    chosen = (
+        "not (another_processor or integer_tile or speculation or jax or xla or int8-float32 or look_up and float32)"
+    )
     arguments = [__file__, "-q", "--noconftest", "-p", "no:cacheprovider", "-k", chosen]
     result = launch(*arguments, start=start, cwd=ROOT, status=None, JAX_PLATFORMS="cpu", **settings)
     assert result.returncode == 0, result.stdout
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="this is an x86 processor")
-def test_the_integer_tile_compiles_for_avx_512():
-    """It names one of that set's instructions itself. The code is only read, since this machine may lack them."""
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 processors")
+@pytest.mark.parametrize(
+    ("name", "features", "instruction"),
+    [
+        ("skylake-avx512", "+avx512f,+avx512bw", r"vpmaddwd\s.*zmm"),
+        pytest.param("cascadelake", "+avx512f,+avx512bw,+avx512vnni", r"vpdpwssd\s.*zmm", marks=pytest.mark.bounds),
+        pytest.param("alderlake", "+avx2,+avxvnni", r"\{vex\}\s+vpdpwssd\s.*ymm", marks=pytest.mark.bounds),
+    ],
+    ids=["AVX-512", "AVX-512 VNNI", "AVX-VNNI"],
+)
+def test_the_integer_tile_takes_the_processors_instruction_and_spills_nothing(name, features, instruction):
+    """The code is only read, since this machine may lack the instructions."""
     script = """
 from launcher.model.kernels.cpu import llvm, target
-from launcher.model.kernels.cpu.source.build import lower_unit
-print(llvm.Compiler(target.CPU_NAME, target.CPU_FEATURES).assembly(lower_unit("linear_int8")))
+from launcher.model.kernels.cpu.source.numba_internals import lower
+from launcher.model.kernels.cpu.source.tile import tile_product
+from launcher.storage import INT8
+compiler = llvm.Compiler(target.CPU_NAME, target.CPU_FEATURES)
+tile = tile_product(INT8)
+print(compiler.assembly({"tile": lower(lambda a, b, c, d, e, f, g, h, i, j: tile(a, b, c, d, e, f, g, h, i, j))}))
 """
-    processor = {"NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": "+avx512f,+avx512bw"}
-    assert re.search(r"vpmaddwd.*zmm", launch(start=[sys.executable, "-c", script], **processor).stdout)
+    assembly = launch(start=[sys.executable, "-c", script], NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features).stdout
+    loops = [block for block in re.split(r"\n\.?LBB|\n\tj", assembly) if re.search("vpmaddwd|vpdpwssd", block)]
+    assert len(loops) >= TILE_ROWS
+    for loop in loops:
+        assert len(re.findall(instruction, loop)) == len(re.findall("vpmaddwd|vpdpwssd", loop))
+        assert not re.search(r"mm\d.*\(%rsp|\(%rsp.*mm\d", loop)

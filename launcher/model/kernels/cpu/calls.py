@@ -53,17 +53,19 @@ class CpuKernels:
 
     spare_rows = 16
     is_dynamic = True
-    cache_type = "float32"
     native_types: tuple[str, ...] = HALF_TYPES
     loading_threads = 1
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, precision: str = "auto") -> None:
         self._code = _start_native_code()
         self._code.start_workers(threads)
         self._arena = Arena()
-        self.identity = f"{self._code.threads} threads, {LANES} lanes"
+        self._cache_storage = signatures.FLOAT_CACHE if precision == "auto" else signatures.INTEGER_CACHE
+        self._attend = signatures.attend(self._cache_storage)
+        self.cache_type = self._cache_storage.name
+        self.identity = f"{self._code.threads} threads, {LANES} lanes, {self.cache_type} cache"
         # Kernels load before their first call, so that no compiling interrupts the first answer.
-        for signature in (signatures.NORMALIZE, signatures.ALLOCATE, signatures.ATTEND):
+        for signature in (signatures.NORMALIZE, signatures.allocate(self._cache_storage), self._attend):
             self._code.load(signature)
 
     def padded_outputs(self, outputs: int) -> int:
@@ -100,10 +102,9 @@ class CpuKernels:
         return packed
 
     def empty_cache(self, pages: int, heads: int, head_dim: int) -> LayerCache:
-        sizes = {"pages": pages, "heads": heads, "head_dim": head_dim}
-        sizes["value_panels"] = self.padded_outputs(head_dim) // PANEL
-        keys = self._allocate(signatures.ATTEND.outputs["keys"].shape_for(sizes))
-        values = self._allocate(signatures.ATTEND.outputs["values"].shape_for(sizes))
+        sizes = {"pages": pages, "heads": heads, **self._cache_lines(head_dim)}
+        keys = self._allocate(self._attend.outputs["keys"].shape_for(sizes))
+        values = self._allocate(self._attend.outputs["values"].shape_for(sizes))
         return LayerCache(keys, values)
 
     def look_up(self, table: Linear, columns: Array) -> Array:
@@ -178,7 +179,7 @@ class CpuKernels:
             "heads": heads,
             "head_dim": head_dim,
             "padded_dim": padded_dim,
-            "value_panels": padded_dim // PANEL,
+            **self._cache_lines(head_dim),
             "threads": self._code.threads,
             "scratch_width": padded_dim + min(pages_per_seq * PAGE, metadata.window) + 4 * BLOCK,
         }
@@ -191,7 +192,7 @@ class CpuKernels:
             "old_keys": cache.keys,
             "old_values": cache.values,
         }
-        outputs = self._call(signatures.ATTEND, metadata.num_seqs * heads, sizes, inputs)
+        outputs = self._call(self._attend, metadata.num_seqs * heads, sizes, inputs)
         return outputs["out"].reshape(rows, -1), LayerCache(outputs["keys"], outputs["values"])
 
     def map_rows(self, function: Callable[..., Any], num_tokens: Array, *rows: Any) -> Any:
@@ -205,10 +206,17 @@ class CpuKernels:
         empty = jax.tree.map(lambda part: jnp.zeros((len(rows[0]), *part.shape), part.dtype), one)
         return jax.lax.fori_loop(0, num_tokens[0], fill_row, empty)
 
+    def _cache_lines(self, head_dim: int) -> dict[str, int]:
+        return {
+            "key_lines": signatures.cache_lines(self._cache_storage, head_dim),
+            "value_lines": signatures.cache_lines(self._cache_storage, self.padded_outputs(head_dim)),
+        }
+
     def _allocate(self, shape: tuple[int, ...]) -> Array:
-        sizes = {"rows": shape[0], "width": math.prod(shape[1:])}
+        storage = self._cache_storage
+        sizes = {"rows": shape[0], "width": math.prod(shape[1:]), "item_bytes": storage.bits // 8}
         # As a pure call, XLA would make one array and copy it.
-        return self._call(signatures.ALLOCATE, 1, sizes, {}, has_side_effect=True)["y"].reshape(shape)
+        return self._call(signatures.allocate(storage), 1, sizes, {}, has_side_effect=True)["y"].reshape(shape)
 
     def _quantize_activations(self, x: Array, storage: Storage, num_tokens: Array) -> tuple[Array, Array]:
         rows, inputs = x.shape

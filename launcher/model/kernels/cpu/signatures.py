@@ -96,33 +96,49 @@ QUANTIZE_ACTIVATIONS = Signature(
     outputs={"y": Buffer("int16", ("rows", "padded_inputs")), "scales": _floats("rows")},
 )
 
-ALLOCATE = Signature("allocate", sizes=("rows", "width"), inputs={}, outputs={"y": _floats("rows", "width")})
+# The types of the key-value cache. As integers, each key and each value has a float32 scale, so none is out of range.
+FLOAT_CACHE = STORAGES["float32"]
+INTEGER_CACHE = Storage("int16", 16)
+CACHE_STORAGES = (FLOAT_CACHE, INTEGER_CACHE)
 
-_KEYS = _floats("pages", "heads", PAGE // PANEL, "head_dim", PANEL)
-_VALUES = _floats("pages", "heads", "value_panels", PAGE, PANEL)
-ATTEND = Signature(
-    "attend",
-    sizes=(
-        *("rows", "max_seqs", "boundaries", "pages_per_seq", "pages", "window"),
-        *("heads", "head_dim", "padded_dim", "value_panels", "threads", "scratch_width"),
-    ),
-    inputs={
-        "scale": _floats(),
-        "qkv": _floats("rows", 3, "heads", "head_dim"),
-        "query_start_loc": _ints("boundaries"),
-        "positions": _ints("rows"),
-        "block_table": _ints("max_seqs", "pages_per_seq"),
-        "old_keys": _KEYS,
-        "old_values": _VALUES,
-    },
-    outputs={
-        "out": _floats("rows", "heads", "head_dim"),
-        "keys": _KEYS,
-        "values": _VALUES,
-        "scratch": _floats("threads", TILE_ROWS, "scratch_width"),
-    },
-    in_place={"keys": "old_keys", "values": "old_values"},
-)
+
+def cache_lines(storage: Storage, features: int) -> int:
+    """The size of one head's keys or values in a page, in lines of PAGE items. The scales fill the last two."""
+    return features + 2 if storage == INTEGER_CACHE else features
+
+
+def allocate(storage: Storage) -> Signature:
+    """One kernel serves every type."""
+    outputs = {"y": Buffer(storage.name, ("rows", "width"))}
+    return Signature("allocate", sizes=("rows", "width", "item_bytes"), inputs={}, outputs=outputs)
+
+
+def attend(storage: Storage) -> Signature:
+    keys = Buffer(storage.name, ("pages", "heads", "key_lines", PAGE))
+    values = Buffer(storage.name, ("pages", "heads", "value_lines", PAGE))
+    return Signature(
+        f"attend_{storage.name}",
+        sizes=(
+            *("rows", "max_seqs", "boundaries", "pages_per_seq", "pages", "window"),
+            *("heads", "head_dim", "padded_dim", "key_lines", "value_lines", "threads", "scratch_width"),
+        ),
+        inputs={
+            "scale": _floats(),
+            "qkv": _floats("rows", 3, "heads", "head_dim"),
+            "query_start_loc": _ints("boundaries"),
+            "positions": _ints("rows"),
+            "block_table": _ints("max_seqs", "pages_per_seq"),
+            "old_keys": keys,
+            "old_values": values,
+        },
+        outputs={
+            "out": _floats("rows", "heads", "head_dim"),
+            "keys": keys,
+            "values": values,
+            "scratch": _floats("threads", TILE_ROWS, "scratch_width"),
+        },
+        in_place={"keys": "old_keys", "values": "old_values"},
+    )
 
 
 def linear(storage: Storage) -> Signature:
@@ -175,8 +191,8 @@ INTEGER_STORAGES = [storage for storage in STORAGES.values() if storage.group]
 SIGNATURES = (
     NORMALIZE,
     QUANTIZE_ACTIVATIONS,
-    ALLOCATE,
-    ATTEND,
+    allocate(FLOAT_CACHE),
+    *map(attend, CACHE_STORAGES),
     *map(linear, STORAGES.values()),
     *map(pack, FLOAT_STORAGES),
     *(quantize(source, result) for source in FLOAT_STORAGES for result in INTEGER_STORAGES),

@@ -9,11 +9,12 @@ from launcher.storage import STORAGES
 
 def _kernels() -> dict[str, Kernel]:
     kernels: dict[str, Kernel] = {
-        signatures.ATTEND.name: attention.attend,
         signatures.NORMALIZE.name: norm.normalize,
-        signatures.ALLOCATE.name: allocate.allocate,
+        signatures.allocate(signatures.FLOAT_CACHE).name: allocate.allocate,
         signatures.QUANTIZE_ACTIVATIONS.name: quantize.quantize_activations,
     }
+    for storage in signatures.CACHE_STORAGES:
+        kernels[signatures.attend(storage).name] = attention.attention_kernel(storage)
     for storage in STORAGES.values():
         kernels[signatures.linear(storage).name] = linear.linear_kernel(storage)
     for source in signatures.FLOAT_STORAGES:

@@ -1,6 +1,6 @@
 """The one inner loop of every product: a few rows times one block of a packed matrix, summed in registers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -102,7 +102,7 @@ class _Tile:
                     for total, column in zip(row_sums, columns, strict=True):
                         b.store(multiply_add(b, spread, column, b.load(total)), total)
 
-    def _columns(self, weights: list[ir.Value], step: ir.Value) -> Iterator[tuple[ir.Value, list[ir.Value]]]:
+    def _columns(self, weights: list[ir.Value], step: ir.Value) -> Iterator[tuple[ir.Value, Iterable[ir.Value]]]:
         """Each word of x that a step reads, with the vectors that it multiplies."""
         b, storage = self.b, self.storage
         if not storage.group:
@@ -111,7 +111,9 @@ class _Tile:
         pairs = inputs_per_step(storage) // 2
         for pair in range(pairs):
             words = (v.load(b, at(b, address, half, 4 * LANES), WORDS) for address in weights for half in range(2))
-            columns = [v.integer_pair(b, each, storage.bits, pair) for each in words]
+            columns: Iterable[ir.Value] = (v.integer_pair(b, each, storage.bits, pair) for each in words)
+            if len(self.x_rows) > 1:  # a single row reads each as it needs it, since its sums leave too few registers
+                columns = list(columns)
             yield b.add(b.mul(step, I64(pairs)), I64(pair)), columns
 
     def _prefetch(self, starts: list[ir.Value], step: ir.Value) -> None:

@@ -9,6 +9,10 @@ from launcher.model.kernels.cpu.target import CONVERTS_FLOAT16, CPU_FEATURES, LA
 FLOAT = ir.FloatType()
 FLOATS, WORDS, SHORTS = ir.VectorType(FLOAT, LANES), ir.VectorType(I32, LANES), ir.VectorType(I16, 2 * LANES)
 _PAIR_PRODUCTS = {8: ("+avx2", "llvm.x86.avx2.pmadd.wd"), 16: ("+avx512bw", "llvm.x86.avx512.pmaddw.d.512")}
+# VNNI multiplies and adds in one instruction. It is written as assembly because the intrinsic's types differ between
+# LLVM's versions. Without {vex} it would be encoded for AVX-512, which processors with only AVX-VNNI cannot run.
+_VNNI = {8: ("+avxvnni", "{vex} vpdpwssd $3, $2, $0"), 16: ("+avx512vnni", "vpdpwssd $3, $2, $0")}
+_FEATURES = CPU_FEATURES.split(",")
 
 
 def pointer(b: ir.IRBuilder, address: ir.Value) -> ir.Value:
@@ -42,8 +46,12 @@ def multiply_add(b: ir.IRBuilder, *operands: ir.Value) -> ir.Value:
 
 def add_pair_products(b: ir.IRBuilder, first: ir.Value, second: ir.Value, total: ir.Value) -> ir.Value:
     """Each word of `first` and `second` holds two 16-bit integers. Adds both products to that word of `total`."""
+    feature, instruction = _VNNI[LANES]
+    if feature in _FEATURES:
+        kind = ir.FunctionType(WORDS, [WORDS] * 3)
+        return b.asm(kind, instruction, "=v,0,v,v,~{memory}", [total, first, second], side_effect=True)
     feature, instruction = _PAIR_PRODUCTS[LANES]
-    if feature in CPU_FEATURES:
+    if feature in _FEATURES:
         function = declare(b, instruction, WORDS, SHORTS, SHORTS)
         total = b.add(total, b.call(function, [b.bitcast(first, SHORTS), b.bitcast(second, SHORTS)]))
         # An empty instruction that LLVM cannot see through. It would regroup the sums, and run out of registers.
@@ -60,13 +68,15 @@ def integer_pair(b: ir.IRBuilder, words: ir.Value, bits: int, pair: int) -> ir.V
 
 
 def load_panel(b: ir.IRBuilder, dtype: str, address: ir.Value) -> list[ir.Value]:
-    """One input's PANEL weights of a floating type, as two float32 vectors."""
+    """One input's PANEL weights of a floating type, or of the cache's int16, as two float32 vectors."""
     if dtype == "bfloat16":  # columns j and j + LANES share a word, so widening is one shift or one mask
         words = load(b, address, WORDS)
         return [b.bitcast(b.shl(words, splat(16)), FLOATS), b.bitcast(b.and_(words, splat(-0x10000)), FLOATS)]
     if dtype == "float32":
         return [load(b, at(b, address, half, 4 * LANES), FLOATS) for half in range(2)]
     halves = [address, at(b, address, LANES, 2)]
+    if dtype == "int16":
+        return [b.sitofp(load(b, half, ir.VectorType(I16, LANES)), FLOATS) for half in halves]
     if CONVERTS_FLOAT16:
         return [b.fpext(load(b, half, ir.VectorType(ir.HalfType(), LANES)), FLOATS) for half in halves]
     return [_widen_float16(b, b.zext(load(b, half, ir.VectorType(I16, LANES)), WORDS)) for half in halves]
