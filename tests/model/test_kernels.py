@@ -59,7 +59,7 @@ def test_linear_and_look_up(dtype, inputs, outputs):
 def test_the_fused_exact_gelu_is_accurate_to_float32():
     kernels = CpuKernels(usable_cores())
     x = np.float32([*np.linspace(-12, 12, 4001), 1e-20, -1e-20, 3e38, -3e38, np.inf, np.nan])
-    layer = as_linear(kernels, np.zeros((1, len(x)), np.float32), x)  # its bias is the activation's input
+    layer = as_linear(kernels, np.zeros((1, len(x)), np.float16), x)  # its bias is the activation's input
     linear = jax.jit(kernels.linear, static_argnums=3)
     arguments = (np.zeros((1, 1), np.float32), layer, np.int32([1]), "gelu_erf")
     assert "erf" not in linear.lower(*arguments).as_text()
