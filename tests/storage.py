@@ -38,6 +38,8 @@ class Storage(SimpleHTTPRequestHandler):
         size = path.stat().st_size
         start, stop = 0, size
         headers = {"ETag": f'"{path.stat().st_mtime_ns}"'} if server.has_tags else {}
+        if self.headers.get("If-None-Match", "") == headers.get("ETag"):
+            return self.reply(304, b"", headers)
         span = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "") if server.has_ranges else "")
         if span:
             server.reads += 1

@@ -60,6 +60,9 @@ def saved(kind, bucket):
     elif kind == "safetensors":
         source.tensors["lm_head.weight"] = source.tensors["transformer.wte.weight"]  # which the loader compares
         shard(source)
+    elif kind == "ocdbt":
+        orbax = pytest.importorskip("orbax.checkpoint")
+        orbax.PyTreeCheckpointer().save(without_weights(source).folder / "params", flax_tree(source))
     elif kind == "flax":
         (without_weights(source).folder / "flax_model.msgpack").write_bytes(packed_flax(flax_tree(source)))
     elif kind == "keras":
@@ -102,7 +105,7 @@ def times_sent(storage):
     "kind",
     [
         *("safetensors", "torch", "legacy torch", "one storage", "flax", "keras", "bundle", "mtj"),
-        *("neox", "neox sequential", "orbax", "gguf", "ggml", "dora"),
+        *("neox", "neox sequential", "orbax", "ocdbt", "gguf", "ggml", "dora"),
     ],
 )
 def test_each_byte_is_sent_once_to_each_host(storage, kind):

@@ -24,6 +24,8 @@ _MARKERS = ("_METADATA", "manifest.ocdbt", "_sharding")
 UNFINISHED = ".orbax-checkpoint-tmp"
 _DRIVERS = {".zarray": "zarr", "zarr.json": "zarr3"}
 _MOST_READS_AN_AXIS = 32
+_TREE_CACHE = "cache_pool#tree"
+_MOST_TREE_BYTES = 64 << 20
 
 
 def recognises(folder: AnyPath) -> bool:
@@ -39,11 +41,12 @@ def _tensors_in(folder: AnyPath, files: PinnedFiles) -> dict[str, Tensor]:
     import tensorstore
 
     base = _store_of(folder)
-    context = tensorstore.Context()  # shared, so that the store's tree is read once
+    # Only the store's tree is cached, or each array's every read would fetch it again.
+    context = tensorstore.Context({_TREE_CACHE: {"total_bytes_limit": _MOST_TREE_BYTES}})
     is_ocdbt = (folder / "manifest.ocdbt").is_file()
     # OCDBT never rewrites a data file, so its manifest stands for the version of them all.
     manifest = [files[folder / "manifest.ocdbt"]] if is_ocdbt else []
-    store_spec = {"driver": "ocdbt", "base": base} if is_ocdbt else base
+    store_spec = {"driver": "ocdbt", "base": base, "cache_pool": _TREE_CACHE} if is_ocdbt else base
     store = tensorstore.KvStore.open(store_spec, context=context).result()
     listed = [key.decode() for key in store.list().result()] if is_ocdbt else _files_under(folder)
     keys = [key.partition("/") for key in listed]
@@ -57,9 +60,9 @@ def _tensors_in(folder: AnyPath, files: PinnedFiles) -> dict[str, Tensor]:
     keeps_zeros = _keeps_chunks_of_zeros(folder)
 
     def tensor(name: str, driver: str) -> Tensor:
-        array = tensorstore.open(
-            {"driver": driver, "kvstore": (store / f"{name}/").spec()}, context=context, read=True
-        ).result()
+        # `_read` looks at the files' versions itself.
+        options = {"driver": driver, "recheck_cached_data": False, "recheck_cached_metadata": False}
+        array = tensorstore.open(options, kvstore=store / f"{name}/", context=context, read=True).result()
         # A missing chunk would read as zeros, with no error.
         grid = zip(array.shape, array.chunk_layout.write_chunk.shape or (), strict=True)
         expected_chunks = math.prod(ceil_div(size, chunk or 1) for size, chunk in grid)
