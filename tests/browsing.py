@@ -33,7 +33,8 @@ _FIREFOX_PREFERENCES = {
     "general.smoothScroll": False,
 }
 
-_BOX = """(start) => {
+_BOX = """async (start) => {
+  await new Promise((resolve) => requestAnimationFrame(() => setTimeout(resolve))); // the layout has then settled
   const range = new Range();
   range.setStart(mirror.firstChild, start);
   range.setEnd(mirror.firstChild, start + 1);

@@ -26,6 +26,7 @@ FILL_STORAGE = """(spare) => {
   }
   localStorage.setItem("filler", filler.slice(spare));
 }"""
+DISTANCE_TO_END = "scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight"
 WARNS_ON_LEAVING = "!dispatchEvent(new Event('beforeunload', {cancelable: true}))"
 
 
@@ -219,13 +220,14 @@ def test_alternatives_lie_beside_their_word_and_lead_on(tab, relay):
     relay.will_write(" she", " left", " home")
     tab.write()
     tab.story.focus()
-    tab.keys.insert_text(", I wrote")
+    tab.keys.insert_text(", me")  # which adds no line
     expect(tab.page.locator("#unseen")).to_be_visible()
     assert tab.page.evaluate("text.scrollHeight === text.clientHeight")  # the mirror wraps as the text does
     tab.story.blur()
     word = tab.point_at(len(LONG_STORY + " she l"))
     if tab.can_tap:
         expect(tab.story).not_to_be_focused()  # or a keyboard would cover the menu
+    assert tab.page.evaluate(DISTANCE_TO_END) < 2  # though the notes under the story have grown
     menu = tab.menu.bounding_box()
     assert tab.is_on_screen(tab.menu)
     assert min(abs(menu["y"] - word["bottom"]), abs(menu["y"] + menu["height"] - word["top"])) < 10
@@ -239,7 +241,7 @@ def test_alternatives_lie_beside_their_word_and_lead_on(tab, relay):
     tab.write("Retry")
     tab.has_story(LONG_STORY + " she other road")
     tab.restore("with your edits")
-    tab.has_story(LONG_STORY + " she left home, I wrote")
+    tab.has_story(LONG_STORY + " she left home, me")
 
 
 def test_a_character_of_several_tokens_is_shown_whole_or_not_at_all(tab, relay):
@@ -261,12 +263,11 @@ def test_a_character_of_several_tokens_is_shown_whole_or_not_at_all(tab, relay):
 
 @on_both_screens
 def test_streaming_leaves_the_view_and_the_status_alone(tab, relay):
-    distance_to_end = "scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight"
     tab.story.fill(LONG_STORY)
     stream = relay.stream(choice("\n\n\none"))
     tab.press("Continue")
     tab.has_story(LONG_STORY + "\n\n\none")
-    assert tab.page.evaluate(distance_to_end) < 2
+    assert tab.page.evaluate(DISTANCE_TO_END) < 2
     tab.page.evaluate("scroller.scrollTop = 100")
     stream.put(choice("\n\n\ntwo"))
     tab.has_story(LONG_STORY + "\n\n\none\n\n\ntwo")

@@ -48,6 +48,7 @@ export class Editor {
     this.#area.addEventListener("scroll", () => {
       this.#area.scrollTop = 0; // the browser scrolls it to a new line before it has grown
     });
+    this.#keepEndInView();
   }
 
   focus() {
@@ -70,13 +71,6 @@ export class Editor {
     this.#area.setSelectionRange(this.#area.value.length, this.#area.value.length);
     this.#isFollowing = true;
     this.#scrollToEnd();
-  }
-
-  /** Makes a change to the layout. If the story's end was in view, it stays so. */
-  keepingEndInView(change) {
-    const wasAtEnd = this.#isAtEnd();
-    change();
-    if (wasAtEnd) this.#scrollToEnd();
   }
 
   /** Scrolls a place in the text into view. */
@@ -125,9 +119,22 @@ export class Editor {
     if (this.#isFollowing) this.#scrollToEnd();
   }
 
-  #isAtEnd() {
-    const { scrollTop, scrollHeight, clientHeight } = this.#scroller;
-    return scrollHeight - scrollTop - clientHeight <= AT_END_PIXELS;
+  /** A message or a panel that takes room from the story must not hide its last lines. */
+  #keepEndInView() {
+    let viewHeight = this.#scroller.clientHeight;
+    let windowHeight = innerHeight;
+    const observer = new ResizeObserver(() => {
+      const isSameWindow = innerHeight === windowHeight; // if a keyboard came up, the caret matters more
+      if (isSameWindow && this.#isAtEnd(viewHeight)) this.#scrollToEnd();
+      viewHeight = this.#scroller.clientHeight;
+      windowHeight = innerHeight;
+    });
+    observer.observe(this.#scroller);
+  }
+
+  #isAtEnd(viewHeight = this.#scroller.clientHeight) {
+    const { scrollTop, scrollHeight } = this.#scroller;
+    return scrollHeight - scrollTop - viewHeight <= AT_END_PIXELS;
   }
 
   #scrollToEnd() {

@@ -16,13 +16,10 @@ export function setUpGauge({ draft, connection, settings, editor }) {
     const words = counted(countWords(text), "word");
     const tokens = fit ? ` · ${fit.tokens.length.toLocaleString("en")} of ${counted(fit.limit, "token")}` : "";
     setText(byId("size"), words + tokens);
-    const unseen = start === 1 ? "character" : counted(start, "character");
     const unseenWords = countWords(text.slice(0, start));
-    const amount = unseenWords > 1 ? counted(unseenWords, "word") : unseen; // not every script has spaces
+    const amount = unseenWords > 1 ? counted(unseenWords, "word") : counted(start, "character"); // not every script has spaces
     setText(byId("unseen-note"), `The model cannot see the first ${amount}, shown in grey.`);
-    editor.keepingEndInView(() => {
-      byId("unseen").hidden = start === 0;
-    });
+    byId("unseen").hidden = start === 0;
     editor.markUnseen(start);
   }
 

@@ -28,7 +28,7 @@ setUpPicking({ draft, alternatives });
 setUpAttempts({ draft, writer, editor });
 setUpGauge({ draft, connection, settings, editor });
 setUpStories({ library, draft, writer, editor });
-setUpPanels(editor);
+setUpPanels();
 
 connection.addEventListener("ready", () => {
   if (byId("status").classList.contains("error")) say("The server is ready.");

@@ -13,11 +13,11 @@ export function showPanel(id) {
   }
 }
 
-export function setUpPanels(editor) {
+export function setUpPanels() {
   for (const toggle of toggles) {
     toggle.addEventListener("click", () => {
       const isOpen = toggle.getAttribute("aria-expanded") === "true";
-      editor.keepingEndInView(() => showPanel(isOpen ? null : toggle.getAttribute("aria-controls")));
+      showPanel(isOpen ? null : toggle.getAttribute("aria-controls"));
     });
   }
 }
