@@ -1,8 +1,7 @@
 """Turns prompts into token ids that the model can take, or says why it cannot."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from launcher.errors import InputError, Option, Part, brief
@@ -32,6 +31,10 @@ class InputProcessor:
     context: int
     params: SamplingParams
     own_new_tokens: int | None = None  # the model's default
+    # These are made at once, so that no mistake or delay reaches the engine's thread.
+    end_tokens: tuple[int, ...] = field(init=False, compare=False)
+    rules: TokenRules = field(init=False, compare=False, repr=False)
+    grammar: "Grammar | None" = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if self.params.stop:
@@ -43,18 +46,11 @@ class InputProcessor:
                 f" leaves no room for a prompt in the context of {self.real_context}. "
                 f"Ask for at most {self.real_context - 1}.",
             )
-        self.rules, self.grammar  # noqa: B018 - made now, so that no mistake or delay reaches the engine's thread
+        object.__setattr__(self, "end_tokens", end_tokens_of(self.params, self.vocabulary))
+        object.__setattr__(self, "rules", token_rules(self.params, self.vocabulary))
+        object.__setattr__(self, "grammar", self._compiled_grammar())
 
-    @cached_property
-    def end_tokens(self) -> tuple[int, ...]:
-        return end_tokens_of(self.params, self.vocabulary)
-
-    @cached_property
-    def rules(self) -> TokenRules:
-        return token_rules(self.params, self.vocabulary)
-
-    @cached_property
-    def grammar(self) -> "Grammar | None":
+    def _compiled_grammar(self) -> "Grammar | None":
         if not self.params.has_grammar:
             return None
         from launcher.tokenizer.grammar import Grammar  # llguidance is slow to import
