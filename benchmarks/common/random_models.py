@@ -81,7 +81,7 @@ def decode_bytes(model: Any, length: int) -> int:
     weights = model.executor.weights
     spec = model.executor.spec
     in_view = sum(min(length, window or length) for window in spec.windows)
-    read = jax.tree.leaves([weights.layers, weights.head or weights.embedding])
+    read = jax.tree.leaves([weights.layers, weights.output_head])
     item_bytes = np.dtype(model.executor.kernels.cache_type).itemsize
     return sum(array.nbytes for array in read) + 2 * item_bytes * spec.width * in_view
 
