@@ -6,11 +6,19 @@ import pytest
 
 import launcher
 from launcher.errors import Given, InputError, Option, as_flag
+from launcher.mesh.shapes import Work
+from launcher.server.bodies import CompletionBody
 from launcher.server.errors import APIError
-from launcher.server.request import parse_completion
+from launcher.server.parameters import parse_parameters
+from launcher.server.request import completion_request
+from launcher.server.served_model import ServedModel
 from tests.command import refusal
 
 RULE = ", but it must be a whole number of 0 or more."
+
+
+def parse_completion(content, model):
+    return completion_request(parse_parameters(CompletionBody, content), ServedModel(model, "tiny", Work(1, 96), None))
 
 
 def test_python_names_the_keyword(model):
@@ -46,8 +54,8 @@ def test_a_value_that_looks_like_an_option_is_quoted_as_it_is(model):
         model.generate("a", seed="--top-k")
     assert (raised.value.option, raised.value.value) == ("seed", "--top-k")
     assert InputError(Given("top_p", "top_k")).message(as_flag) == "--top-p is 'top_k'"
-    with pytest.raises(APIError, match=r"^stop is \['--top-k', '--max-new-tokens', ''\], but") as raised:
-        parse_completion(b'{"stop": ["--top-k", "--max-new-tokens", ""]}', model)
+    with pytest.raises(APIError, match=r"^stop is \['--top-k', '--max-new-tokens', 1\], but") as raised:
+        parse_completion(b'{"stop": ["--top-k", "--max-new-tokens", 1]}', model)
     assert raised.value.param == "stop"
 
 
