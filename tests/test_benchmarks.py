@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from benchmarks.__main__ import BENCHMARKS
+from benchmarks.__main__ import BENCHMARKS, main
 from tests.command import ROOT, launch
 
 START = [sys.executable, "-m", "benchmarks"]
@@ -27,5 +27,8 @@ def test_listing_needs_only_the_standard_library():
 
 
 @pytest.mark.parametrize("name", BENCHMARKS)
-def test_each_benchmark_imports_and_has_help(name):
-    assert launch(name, "--help", start=START).stdout.startswith(f"usage: python -m benchmarks {name} ")
+def test_each_benchmark_imports_and_has_help(name, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["benchmarks", name, "--help"])
+    with pytest.raises(SystemExit, match="0"):
+        main()
+    assert capsys.readouterr().out.startswith(f"usage: python -m benchmarks {name} ")

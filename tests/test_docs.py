@@ -118,6 +118,7 @@ def named_files(tmp_path, monkeypatch):
     shutil.copy(make_tiny(tmp_path / "step_383500", "gptj").folder / "config.json", "6B.json")
     save_as_gpt_neo(make_tiny(tmp_path / "neo", "gpt_neo"), tmp_path / "GPT3_2-7B")
     write_lines(tmp_path / "in.jsonl", [{"prompt": "a"}])
+    (tmp_path / "book.txt").write_text("The keeper lit the lamp.")
 
 
 def test_every_other_command(named_files):
