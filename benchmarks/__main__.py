@@ -14,6 +14,7 @@ BENCHMARKS = {
     "bandwidth": ("standalone.bandwidth", "How near the memory's bandwidth large models decode"),
     "paging": ("standalone.paging", "What a step costs on a large server, and the memory that pages save"),
     "overheads": ("standalone.overheads", "The cost of sampling, of streaming and of the very first run"),
+    "controls": ("standalone.controls", "What the sampling controls and a schema cost, and beams beside transformers'"),
     "scoring": ("standalone.scoring", "The speed and perplexity of launch score, beside transformers"),
     "commands": ("standalone.commands", "Each command's time and memory, and their growth at ten times the size"),
     "startup": ("standalone.startup", "The time of --help, doctor and device discovery"),

@@ -5,6 +5,16 @@ from pathlib import Path
 
 import pytest
 
+# Compiling is most of the suite's time, and these make it several times as quick. Each has XLA's own value second.
+_QUICK_COMPILING = {
+    "xla_backend_optimization_level": (0, 3),
+    "xla_cpu_use_fusion_emitters": (False, True),
+    "xla_llvm_disable_expensive_passes": (True, False),
+    "xla_llvm_enable_alias_scope_metadata": (False, True),
+    "xla_llvm_enable_noalias_metadata": (False, True),
+    "xla_llvm_enable_invariant_load_metadata": (False, True),
+}
+
 # Before JAX is imported: eight virtual devices, one cache of compiled code, and a host with no accelerator.
 _SCRATCH = tempfile.TemporaryDirectory(prefix="launch-tests-")
 for _name in list(os.environ):
@@ -20,8 +30,8 @@ os.environ |= {
 if os.environ.get("TEST_ON_ACCELERATOR"):  # for the numeric tests, which then take the machine's own devices
     del os.environ["JAX_PLATFORMS"], os.environ["LAUNCH_SYSROOT"]
 elif version("jaxlib").startswith("0.10."):  # later ones lack the second flag, and abort on it
-    # Compiling is most of the suite's time, and these make it six times as quick. `optimized` turns them off.
-    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+    _flags = [f"--{name}={str(quick).lower()}" for name, (quick, _) in _QUICK_COMPILING.items()]
+    os.environ["XLA_FLAGS"] = " ".join([*_flags, "--xla_cpu_parallel_codegen_split_count=1"])
 
 import jax  # noqa: E402, F401 - launcher.load leaves the settings of an imported JAX alone
 
@@ -60,7 +70,7 @@ def kernels(request, monkeypatch):
 def optimized(monkeypatch):
     """Compiles as a user's run does, for tests of what depends on the machine code: last bits, and real models."""
     if "XLA_FLAGS" in os.environ:
-        usual = {"xla_backend_optimization_level": 3, "xla_cpu_use_fusion_emitters": True}
+        usual = {name: value for name, (_, value) in _QUICK_COMPILING.items()}
         monkeypatch.setattr(compile_cache, "_CPU_OPTIONS", compile_cache._CPU_OPTIONS | usual)
 
 
