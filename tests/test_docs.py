@@ -152,7 +152,7 @@ def test_links_lead_somewhere():
     for page in [*PAGES, ROOT / "docs/recipes.md"]:
         for name, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
             target = page.parent / name if name else page
-            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8", errors="replace"), re.MULTILINE)
             assert anchor in ["", *(re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings)], name
             checked += 1
     assert checked > 20

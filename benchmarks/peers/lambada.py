@@ -69,5 +69,6 @@ def main() -> None:
         report(f"The harness on transformers, {size} at a time", *harness("hf", own, compared))
     with serving(arguments.model, "--devices", "cpu") as server:
         remote = {"model": folder, "base_url": f"{server.url}/v1/completions", "batch_size": 16}
+        remote["tokenizer_backend"] = "huggingface"  # or it would tokenize over HTTP, within the timed part
         harness("local-completions", remote, pairs[-16:])  # compiles
         report("The harness on `launch serve`", *harness("local-completions", remote, compared))

@@ -20,6 +20,7 @@ from launcher.mesh.planner import Demand
 from launcher.mesh.shapes import Work
 from launcher.options import ModelOptions, RunOptions
 from launcher.preflight.configs import agreed_spec
+from launcher.preflight.float16_branch import smaller_download
 from launcher.preflight.quantization import advise_precision, quantized_bits
 from launcher.preflight.tensors import match_tensors
 from launcher.sampling_params import SamplingDefaults, SamplingParams
@@ -49,7 +50,8 @@ class Preflight:
 
     @cached_property
     def source(self) -> Source:
-        return self._named.find_source(local_only=self.weights_optional)
+        source = self._named.find_source(local_only=self.weights_optional)
+        return smaller_download(source, self.run.precision)
 
     @cached_property
     def has_source(self) -> bool:

@@ -1,6 +1,5 @@
 """Checks a config against the checkpoint's tensor headers."""
 
-import logging
 from dataclasses import replace
 
 from launcher.checkpoints.adapters.names import base_part
@@ -9,15 +8,12 @@ from launcher.checkpoints.layouts.table import TRANSFORMERS_NAMES, canonical_ten
 from launcher.checkpoints.quantized.table import dequantized
 from launcher.checkpoints.source import Source
 from launcher.checkpoints.tensor import FLOAT_TYPES, Tensor
-from launcher.errors import InputError, LaunchError, Option, brief
+from launcher.errors import InputError, brief
 from launcher.spec import ModelSpec
-
-log = logging.getLogger(__name__)
 
 
 def match_tensors(source: Source, spec: ModelSpec) -> tuple[ModelSpec, dict[str, Tensor]]:
     """The model's description, with what only the tensors can tell, and exactly its tensors."""
-    _offer_smaller_download(source)
     stored = dequantized(base_part(source.checkpoint.tensors), TRANSFORMERS_NAMES[spec.family])
     found = canonical_tensors(stored, spec)
     spec = replace(spec, embedding_bias="embedding.bias" in found)
@@ -33,19 +29,6 @@ def match_tensors(source: Source, spec: ModelSpec) -> tuple[ModelSpec, dict[str,
         _require_width(source, spec, embedding)
     _require_exact_tensors(source, spec, found)
     return spec, {name: renamed.tensor for name, renamed in found.items()}
-
-
-def _offer_smaller_download(source: Source) -> None:
-    """Names a float16 branch before the download. No precision rounds norms and biases, so it is not taken unasked."""
-    branch = source.config.float16_revision
-    is_the_usual_download = source.options.checkpoint is None and source.options.revision is None
-    if branch and is_the_usual_download and not source.checkpoint.is_downloaded():
-        advice = LaunchError(
-            f"fetching the float32 weights of {source.checkpoint.folder}. ",
-            Option("revision", branch),
-            " is half the download, but changes the numbers: it has every weight rounded, the norms and biases too",
-        )
-        log.warning("%s", advice)
 
 
 def _require_width(source: Source, spec: ModelSpec, embedding: Renamed) -> None:

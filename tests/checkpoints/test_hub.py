@@ -14,7 +14,7 @@ from huggingface_hub import constants, hf_api
 from launcher.checkpoints import hub_repository
 from launcher.checkpoints.identity import files_digest
 from launcher.errors import InputError, LaunchError
-from launcher.preflight import tensors as tensors_module
+from launcher.preflight import float16_branch
 from tests.adapters import PREFIX, check_tensors, preflight_of, random_lora, save_adapter, saved_as
 from tests.command import launch, refusal
 from tests.ggml_files import save_ggml
@@ -101,7 +101,7 @@ def hub_here(hub, tmp_path, monkeypatch):
 @pytest.fixture
 def notices(monkeypatch):
     found = []
-    for module in (hub_repository, tensors_module):
+    for module in (hub_repository, float16_branch):
         monkeypatch.setattr(module.log, "warning", lambda text, *values: found.append(text % values))
     return found
 
@@ -274,11 +274,20 @@ def test_a_native_gpt_neox_step_by_hub_id(hub_here, tmp_path, pipeline):
     assert not any("optim" in name for name in downloaded(hub_here))
 
 
-def test_a_float16_branch_is_offered_before_the_download_but_never_taken_unasked(hub_here, tmp_path, notices):
+@pytest.mark.parametrize(("precision", "is_taken"), [("float16", True), ("auto", False), ("bfloat16", False)])
+def test_a_float16_branch_is_taken_only_at_that_precision(hub_here, tmp_path, notices, precision, is_taken):
     config = tmp_path / "a.yaml"
     config.write_text(f"{GPT2_YAML}checkpoint: owner/tiny\nfloat16_revision: float16")
-    for _ in ("fetched", "cached"):
-        assert preflight_of(config, "float16").tensors
-    assert len(notices) == 1
-    assert "revision='float16' is half the download" in notices[0]
+    preflight = preflight_of(config, precision)
+    assert preflight.tensors
+    assert preflight.source.checkpoint.folder.repository.revision == ("float16" if is_taken else None)
+    assert ["revision='main' keeps them in float32" in notice for notice in notices] == [True] * is_taken
+
+
+def test_weights_that_are_here_are_used_before_a_float16_branch(hub_here, tmp_path, notices):
+    config = tmp_path / "a.yaml"
+    config.write_text(f"{GPT2_YAML}checkpoint: owner/tiny\nfloat16_revision: float16")
+    for precision in ("auto", "float16"):
+        assert preflight_of(config, precision).tensors
+    assert notices == []
     assert not any("float16" in path for _, path in hub_here.requests)

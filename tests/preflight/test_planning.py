@@ -11,7 +11,7 @@ from tests.originals import NEO_2_7B, write_json
     ("options", "option", "as_keywords", "as_flags"),
     [
         ({"devices": "t4:0"}, "devices", "devices 't4:0' is 0 devices", "--devices 't4:0' is 0 devices"),
-        ({"devices": "all"}, "devices", "devices 'all' names no", "--devices 'all' names no"),
+        ({"devices": "all"}, "devices", "devices is 'all', which", "--devices is 'all', which"),
         ({"mesh": "x:2"}, "mesh", "mesh 'x:2' is not a mesh", "--mesh 'x:2' is not a mesh"),
         ({"mesh": "model:2"}, "mesh", "mesh='data:1,model:2' needs 2", "--mesh data:1,model:2 needs 2"),
         ({"context": 4096}, "context", "context=4096 is longer", "--context 4096 is longer"),
