@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass
 from http.client import HTTPConnection
 
-from tests.command import LAUNCH, environment
+from tests.command import environment
 
 
 @dataclass
@@ -48,15 +48,16 @@ class Server:
             time.sleep(0.005)
 
 
-def patched(code):
-    """The command that starts `launch` after running this code."""
-    return [sys.executable, "-c", f"{code}\nfrom launcher.cli.app import main; main()"]
+def patched(code=""):
+    """The command that starts `launch` after this code. It compiles the rarer controls only if they are used."""
+    lazy = "from launcher.cli.serve import _WARM_UPS; _WARM_UPS.pop()"
+    return [sys.executable, "-c", f"{lazy}\n{code}\nfrom launcher.cli.app import main; main()"]
 
 
 @contextlib.contextmanager
-def serving(config, *options, start=LAUNCH, ready=r"listening on http://.*:(\d+)"):
+def serving(config, *options, start=None, ready=r"listening on http://.*:(\d+)"):
     """A server whose log has come to `ready`, a pattern with the port."""
-    command = [*start, "serve", "--config", config, "--port", "0", *map(str, options)]
+    command = [*(start or patched()), "serve", "--config", config, "--port", "0", *map(str, options)]
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, **pipes, text=True, env=environment()) as process:
         try:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _server = shared.group("Server")
 _PLANNED_SEQUENCES = 64
+_WARM_UPS = [{"temperature": 0}, {"temperature": 1}, {"temperature": 1, "presence_penalty": 1}]
 
 
 def serve(
@@ -99,9 +100,9 @@ def _load(preflight: "Preflight") -> tuple["Model", "Work"]:
 
 
 def _warm_up(model: "Model", work: "Work") -> None:
-    """Runs a greedy and a sampled completion, so that the first client does not wait for the compiler."""
-    for temperature in (0, 1):
-        params = SamplingParams(max_new_tokens=2, temperature=temperature, ignore_eos=True)
+    """Runs each kind of sampling, so that no client's request pauses the batch for the compiler."""
+    for options in _WARM_UPS:
+        params = SamplingParams.from_keywords({"max_new_tokens": 2, "ignore_eos": True, **options})
         sequence = model.new_sequence([0], 0, model.input_processor(params))
         list(model.run([sequence], work))
 

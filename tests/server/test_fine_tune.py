@@ -5,9 +5,11 @@ import contextlib
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 import numpy as np
 import openai
+import pydantic
 import pytest
 
 import launcher
@@ -114,6 +116,64 @@ def test_a_streamed_chat_adds_up_to_the_whole_one_and_fills_the_context(client, 
     for ours, streamed in zip(whole.choices, joined.choices, strict=True):
         assert (streamed.message.role, streamed.message.content) == ("assistant", ours.message.content)
         assert streamed.logprobs.content == ours.logprobs.content
+
+
+def test_a_reply_has_no_special_tokens_but_may_stop_at_one(chat, client):
+    biased = {"logit_bias": {STOP: 100}, "max_tokens": 3}
+    (skipped,) = chat(**biased).choices
+    assert (skipped.message.content, skipped.token_ids) == ("", [STOP] * 3)
+    assert chat(**biased, extra_body={"skip_special_tokens": False}).choices[0].message.content == "<|im_end|>" * 3
+    assert chat(**biased, stop="<|im_end|>").choices[0].finish_reason == "stop"
+    assert client.completions.create(model="m", prompt="a", **biased).choices[0].text == "<|im_end|>" * 3
+
+
+@pytest.mark.filterwarnings("ignore:Pydantic serializer")  # the client's, as it sends its own parsed message back
+def test_structured_output(client, chat):
+    class Lamp(pydantic.BaseModel):
+        colour: Literal["red", "green"]
+        lit: bool
+
+    parsed = client.chat.completions.parse(model="m", messages=MESSAGES, response_format=Lamp, n=3, seed=0)
+    assert [type(choice.message.parsed) for choice in parsed.choices] == [Lamp] * 3
+    followed = chat([*MESSAGES, parsed.choices[0].message], max_tokens=1, extra_body={"truncate": True})
+    assert followed.usage.completion_tokens == 1
+    closing = {byte_tokenizer().token_to_id("}"): 100}
+    (choice,) = chat(response_format={"type": "json_object"}, logit_bias=closing).choices
+    assert json.loads(choice.message.content) == {}
+    chunks = chat(stream=True, extra_body={"guided_regex": "[0-9]{3}-(yes|no)"})
+    assert re.fullmatch("[0-9]{3}-(yes|no)", "".join(chunk.choices[0].delta.content for chunk in chunks))
+    with pytest.raises(openai.BadRequestError) as refusal:
+        chat(response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "lamp"}}})
+    assert refusal.value.param == "response_format"
+
+
+def test_controls_reach_the_sampler(tiny, chat):
+    penalties = {"presence_penalty": 0.5, "frequency_penalty": 0.7, "logit_bias": {5: 4}}
+    (choice,) = chat(max_tokens=30, **penalties, extra_body={"min_p": 1, "ignore_eos": True}).choices
+    counts = np.zeros(STOP + 1)
+    for token, logits in zip(
+        choice.token_ids, tiny.logits(PROMPT + choice.token_ids)[len(PROMPT) - 1 : -1], strict=True
+    ):
+        logits[5] += 4
+        assert token == (logits - 0.5 * (counts > 0) - 0.7 * counts).argmax()
+        counts[token] += 1
+    (choice,) = chat(logit_bias={5: 99}, extra_body={"stop_token_ids": [5], "min_tokens": 4}).choices
+    assert (choice.token_ids.index(5), choice.finish_reason) == (4, "stop")
+
+
+def test_beams_come_best_first(tiny, chat):
+    choices = chat(n=3, max_tokens=6, logprobs=True, extra_body={"use_beam_search": True, "min_tokens": 6}).choices
+    totals = []
+    for choice in choices:
+        rows = log_softmax(tiny.logits(PROMPT + choice.token_ids))[len(PROMPT) - 1 : -1]
+        totals.append(rows[range(6), choice.token_ids].sum())
+        assert sum(entry.logprob for entry in choice.logprobs.content) == pytest.approx(totals[-1], abs=1e-3)
+    assert totals[0] > totals[1] > totals[2]
+
+
+def test_controls_that_leave_no_token_are_the_clients_error(server):
+    status, response = server.call("/v1/completions", {"prompt": "a", "regex": "a", "ban": ["a"]})
+    assert (status, response["error"]["type"]) == (400, "invalid_request_error")
 
 
 @pytest.mark.parametrize(

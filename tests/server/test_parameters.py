@@ -2,6 +2,8 @@
 
 import json
 import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -116,6 +118,24 @@ def test_values_that_would_change_the_result_are_refused_by_the_clients_name(req
 def test_two_names_must_agree(request_of):
     with pytest.raises(APIError, match="n_predict is 2 and max_tokens is 1, but they set the same thing"):
         request_of({"max_tokens": 1, "n_predict": 2})
+
+
+def test_a_grammar_that_is_compiling_holds_up_no_other_request(request_of, monkeypatch):
+    compiling, release = threading.Event(), threading.Event()
+
+    has_timed_out = []
+
+    def slow_grammar(*_):
+        compiling.set()
+        has_timed_out.append(not release.wait(60))
+
+    monkeypatch.setattr("launcher.tokenizer.grammar.Grammar", slow_grammar)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(request_of, {"regex": "a"})
+        assert compiling.wait(60)
+        request_of({})
+        release.set()
+    assert has_timed_out == [False]
 
 
 def test_a_clients_context_cuts_the_prompt(request_of):

@@ -10,10 +10,14 @@ from types import SimpleNamespace
 import pytest
 
 from launcher.engine.outputs import CompletionDelta, TokenScore
+from launcher.sampling_params import SamplingParams
 from launcher.server import access_log
+from launcher.server.bodies import ChatBody
+from launcher.server.chat_response import ChatResponse
 from launcher.server.embeddings import Embedder, EmbeddingRequest
 from launcher.server.errors import APIError
 from launcher.server.pools import Pool
+from launcher.server.request import CompletionRequest
 from launcher.server.special_text import SpecialTextFilter
 
 
@@ -51,6 +55,23 @@ def test_offsets_follow_the_text_that_is_left():
     skipping = SpecialTextFilter({9: "<s>"})
     assert skipping.apply(delta("<s>a<s>b", [1, 2, 9, 3], [0, 2, 4, 7])) == delta("<s>ab", [1, 2, 9, 3], [0, 2, 4, 4])
     assert skipping.apply(delta("<s>c", [9, 4], [8, 11])) == delta("c", [9, 4], [5, 5])
+
+
+@pytest.mark.parametrize(
+    ("marks_words", "options", "expected"),
+    [
+        (True, {}, "a b"),
+        (False, {}, " a b"),
+        (True, {"continue_final_message": True}, " a b"),
+        (True, {"regex": " a b"}, " a b"),
+    ],
+)
+def test_a_reply_loses_only_the_space_that_marks_its_first_word(marks_words, options, expected):
+    body = ChatBody(messages=[{}], stream=True, **options)
+    request = CompletionRequest([[1]], SimpleNamespace(params=SamplingParams()), body)
+    response = ChatResponse(request, [], SimpleNamespace(name="m", special_texts={}, drops_first_space=marks_words))
+    events = [response.body([(0, CompletionDelta(text, [], [], None))], with_usage=False) for text in (" a", " b")]
+    assert "".join(event["choices"][0]["delta"]["content"] for event in events) == expected
 
 
 def test_a_log_that_nobody_reads_drops_lines_and_says_so(monkeypatch):

@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
-from tests.command import LAUNCH, environment
-from tests.serving import serving
+from tests.command import environment
+from tests.serving import patched, serving
 
 COMPLETIONS = "/v1/completions"
 
@@ -18,7 +18,7 @@ def two_processes(tiny, mesh):
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     options = ["--mesh", mesh, "--batch", "4", "--coordinator", f"127.0.0.1:{port}", "--processes", "2", "--process-id"]
-    command = [*LAUNCH, "serve", "--config", tiny, *options, "1"]
+    command = [*patched(), "serve", "--config", tiny, *options, "1"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=environment()) as follower:
         try:
             with serving(tiny, *options, 0) as server:
