@@ -2,14 +2,11 @@
 
 from typing import Any
 
-from launcher.errors import brief
 from launcher.server.bodies import DetokenizeBody, TokenizeBody, TokenizeChatBody
 from launcher.server.errors import APIError, input_errors_named
 from launcher.server.json_bodies import json_object, parse_body, validated
 from launcher.server.messages import encode_conversation
 from launcher.server.served_model import ServedModel
-from launcher.tokenizer.encoding import encode_text
-from launcher.tokenizer.sentencepiece import AnyTokenizer
 
 MOST_CHARACTERS = 1_000_000  # the tokenizer takes some hundred bytes for each
 MOST_TOKENS = 250_000  # decoding holds Python's lock
@@ -21,29 +18,29 @@ def tokenize(content: bytes, served: ServedModel) -> dict[str, Any]:
     with input_errors_named({}):
         tokenizer = served.model.vocabulary.require_tokenizer("/tokenize")
     body: TokenizeBody | TokenizeChatBody
-    start: list[int] = []
+    start_count = 0
     if "messages" in given:
         body = validated(TokenizeChatBody, given, {})
         tokens = encode_conversation(body, served)
     else:
         body = validated(TokenizeBody, given, {})
         if body.add_special_tokens:
-            start += served.model.vocabulary.start_tokens
-        tokens = start + _encode_prompt(tokenizer, body.prompt)
+            start_count = len(served.model.vocabulary.start_tokens)
+        tokens = _encode_prompt(body, served)
     return {
         "count": len(tokens),
         "max_model_len": served.real_context,
         "tokens": tokens,
         "token_strs": list(map(tokenizer.id_to_token, tokens)) if body.return_token_strs else None,
-        "start_count": len(start),
+        "start_count": start_count,
     }
 
 
-def _encode_prompt(tokenizer: AnyTokenizer, prompt: str) -> list[int]:
-    if len(prompt) > MOST_CHARACTERS:
+def _encode_prompt(body: TokenizeBody, served: ServedModel) -> list[int]:
+    if len(body.prompt) > MOST_CHARACTERS:
         raise APIError(413, f"prompt is over the limit of {MOST_CHARACTERS:,} characters. Split it.", "prompt")
     with input_errors_named({}):
-        return encode_text(tokenizer, prompt)
+        return served.model.tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
 
 
 def detokenize(content: bytes, served: ServedModel) -> dict[str, Any]:
@@ -51,14 +48,8 @@ def detokenize(content: bytes, served: ServedModel) -> dict[str, Any]:
     tokens = parse_body(DetokenizeBody, content).tokens
     if len(tokens) > MOST_TOKENS:
         raise APIError(413, f"tokens is over the limit of {MOST_TOKENS:,} ids. Split it.", "tokens")
-    vocabulary = served.model.vocabulary
-    for token in tokens:
-        if type(token) is not int or not 0 <= token < vocabulary.size:
-            message = f"tokens has {brief(token)}, but the model's ids are 0 to {vocabulary.size - 1}."
-            raise APIError(400, message, "tokens")
     with input_errors_named({}, "tokens"):
-        tokenizer = vocabulary.require_tokenizer("/detokenize")
-    return {"prompt": tokenizer.decode(tokens, skip_special_tokens=False)}
+        return {"prompt": served.model.tokenizer.decode(tokens)}
 
 
 def tokenizer_info(served: ServedModel) -> dict[str, Any]:
