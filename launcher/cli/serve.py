@@ -108,8 +108,10 @@ def _warm_up(model: "Model", work: "Work") -> None:
 
 
 def _public_name(config: str) -> str:
-    """The model's name for clients, who have no business with this machine's folders."""
+    """The model's name for clients, who have no business with this machine's folders, nor with a URL's signature."""
+    from launcher.checkpoints.addresses import without_secrets
+
     path = os.path.expanduser(config)
     if os.path.exists(path):
         return os.path.basename(os.path.abspath(path))
-    return config
+    return without_secrets(config)

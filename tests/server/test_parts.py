@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from launcher.cli.serve import _public_name
 from launcher.engine.outputs import CompletionDelta, TokenScore
 from launcher.sampling_params import SamplingParams
 from launcher.server import access_log
@@ -72,6 +73,10 @@ def test_a_reply_loses_only_the_space_that_marks_its_first_word(marks_words, opt
     response = ChatResponse(request, [], SimpleNamespace(name="m", special_texts={}, drops_first_space=marks_words))
     events = [response.body([(0, CompletionDelta(text, [], [], None))], with_usage=False) for text in (" a", " b")]
     assert "".join(event["choices"][0]["delta"]["content"] for event in events) == expected
+
+
+def test_clients_are_not_told_a_signed_url():
+    assert "secret" not in _public_name("https://user:secret@models.example/a.gguf?signature=secret")
 
 
 def test_a_log_that_nobody_reads_drops_lines_and_says_so(monkeypatch):
