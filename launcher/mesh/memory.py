@@ -76,15 +76,18 @@ class Footprint:
     def as_int8(self) -> "Footprint":
         return self.at_precision("int8")
 
-    def cache_item_bytes(self, platform: Platform) -> int:
-        return FLOAT32 if platform == "cpu" or self.precision == "auto" else 2
+    @property
+    def cache_item_bytes(self) -> int:
+        return FLOAT32 if self.precision == "auto" else 2
 
     def _cache(self, shape: WorkShape, shards: int, platform: Platform) -> int:
         heads = heads_per_shard(self.spec, shards)
         head_dim = self.spec.head_dim
         positions = PAGE * sum(count * shape.pool_pages(window) for window, count in self.windows.items())
         value_dim = round_up(head_dim, _CPU_VALUE_BLOCK) if platform == "cpu" else head_dim
-        return self.cache_item_bytes(platform) * heads * positions * (head_dim + value_dim)
+        has_scales = platform == "cpu" and self.precision != "auto"  # one for each key and one for each value
+        scale_bytes = 2 * FLOAT32 if has_scales else 0
+        return heads * positions * (self.cache_item_bytes * (head_dim + value_dim) + scale_bytes)
 
     def memory(self, shape: WorkShape, shards: int, platform: Platform, scoring: bool, runtime: int) -> Memory:
         spec = self.spec
@@ -105,7 +108,7 @@ class Footprint:
         """The most that the XLA kernels hold beyond the CPU kernels: a layer's scores, or one product's parts."""
         spec = self.spec
         step = StepShape(shape.prefill_rows, shape.pages_per_seq, is_prefill=True)
-        tile_bytes = 2 * FLOAT32 * step.tile_rows + self.cache_item_bytes("gpu") * spec.head_dim
+        tile_bytes = 2 * FLOAT32 * step.tile_rows + self.cache_item_bytes * spec.head_dim
         scores = step.tiles * heads_per_shard(spec, shards) * shape.capacity * tile_bytes
         logit_rows = shape.prefill_rows if scoring else shape.max_seqs
         vocab = shard_size(spec, "vocab", shards)

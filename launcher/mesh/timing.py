@@ -54,7 +54,7 @@ def step_time(
     weight_bytes = footprint.weights(shards)
     if platform != "cpu" and dtype in TERMS and dtype not in speed.native_flops:
         weight_bytes *= _WIDENING_TRAFFIC
-    bytes_read = weight_bytes + footprint.cache_item_bytes(platform) * cached_values
+    bytes_read = weight_bytes + footprint.cache_item_bytes * cached_values
     columns = spec.layers * (4 * features + 2 * hidden) + vocab
     arithmetic = 2 * rows * spec.width * columns / _product_flops(footprint.precision, dtype, speed)
     arithmetic += 2 * cached_values / speed.float32_flops  # a decode step attends in float32

@@ -11,6 +11,7 @@ import launcher
 from launcher.loader.precision import as_exact_type, exact_types
 from launcher.mesh.shapes import Work, WorkShape
 from launcher.sampling_params import SamplingParams
+from tests.reference import numpy_model
 from tests.reference.numpy_model import log_softmax
 from tests.tiny import DTYPES, TOKENS, make_tiny, random_prompts
 
@@ -73,6 +74,7 @@ def test_a_narrow_precision_is_the_model_with_rounded_weights(tmp_path, precisio
     tiny = make_tiny(tmp_path, "gpt_neo")
     model = launcher.load(tiny, precision=precision)
     tiny.tensors |= {name: matrix.astype(precision) for name, matrix in tiny.tensors.items() if matrix.ndim == 2}
+    tiny.logits = lambda tokens: numpy_model.logits(tiny.config, tiny.tensors, tokens, int16_cache=True)
     tiny.check(model.generate([[4, 0, 99]], max_new_tokens=12, temperature=0, logprobs=True, ignore_eos=True)[0])
 
 

@@ -14,7 +14,7 @@ import pytest
 import launcher
 from launcher.devices.cpu import usable_cores
 from launcher.loader.quantization import quantize_linear
-from launcher.mesh.shapes import StepShape
+from launcher.mesh.shapes import StepShape, WorkShape
 from launcher.model.batch import Batch
 from launcher.model.kernels.cpu.calls import CpuKernels
 from launcher.model.kernels.cpu.target import TILE_ROWS
@@ -23,7 +23,7 @@ from launcher.model.kernels.xla.products import Arithmetic
 from launcher.model.weights import LayerNorm, Linear
 from launcher.storage import PRECISIONS, STORAGES
 from tests.command import ROOT, launch
-from tests.reference.numpy_model import log_softmax
+from tests.reference.numpy_model import log_softmax, round_to_int16
 from tests.tiny import DTYPES, random_prompts
 
 BOTH = (lambda: CpuKernels(usable_cores()), XlaKernels)
@@ -132,12 +132,6 @@ def test_normalize(width):
     np.testing.assert_allclose(fast, xla, atol=1e-5)
 
 
-def as_cached(vectors):
-    """Keys or values as the integer cache holds them: each one's largest feature is 32,767 steps."""
-    largest = np.abs(vectors).max(-1, keepdims=True)
-    return np.rint(vectors * (np.float32(32767) / largest)) * np.float64(largest) / 32767
-
-
 def spoiled_cache(kernels, pages, heads, head_dim):
     """A cache full of NaN. Two int16 of -1 are a scale of NaN."""
     filling = -1 if kernels.cache_type == "int16" else np.nan
@@ -177,7 +171,7 @@ def test_attend_over_random_schedules(head_dim, window, kind, step):
         qkv = random.normal(0, 1.5, (rows, 3, heads, head_dim)).astype(np.float32)
         kept = np.float64(qkv)
         if kernels.cache_type == "int16":
-            kept[:, 1:] = as_cached(qkv[:, 1:])
+            kept[:, 1:] = round_to_int16(qkv[:, 1:])
         positions, expected = [], []
         for seq, start, stop in zip(order, starts, starts[1:], strict=False):
             known = history[seq] if len(history[seq]) + stop - start <= 320 else history[seq][:0]
@@ -233,6 +227,9 @@ def test_with_the_int16_cache_neither_a_batch_nor_speculation_changes_a_bit(tiny
     options = {"max_new_tokens": 20, "temperature": 0, "ignore_eos": True, "logprobs": True}
     together = model.generate(prompts, no_speculation=True, **options)
     assert [model.generate([prompt], **options)[0] for prompt in prompts] == together
+    shape = WorkShape.holding(4, 128)
+    held = sum(array.nbytes for array in jax.tree.leaves(model.executor.empty_cache(shape)))
+    assert model.plan.demand.footprint.memory(shape, 1, "cpu", scoring=False, runtime=0).cache == held
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 processors")

@@ -36,7 +36,13 @@ def log_softmax(x):
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
-def logits(config, tensors, tokens):
+def round_to_int16(vectors):
+    """Keys or values as the CPU's 16-bit cache holds them: each one's largest feature is 32,767 steps."""
+    largest = np.abs(vectors).max(-1, keepdims=True)
+    return np.rint(vectors * (np.float32(32767) / largest)) * np.float64(largest) / 32767
+
+
+def logits(config, tensors, tokens, int16_cache=False):
     """[len(tokens), vocabulary], by one full pass with no cache."""
     as_gpt2 = {new: old for old, new in NEOX_NAMES.items()}
     w = {renamed(name, as_gpt2).removeprefix("transformer."): each.astype(np.float64) for name, each in tensors.items()}
@@ -80,6 +86,9 @@ def logits(config, tensors, tokens):
         if is_j or is_neox:
             rotate(q)
             rotate(k)
+        if int16_cache:
+            k = round_to_int16(k)
+            v = round_to_int16(v)
         scores = q @ k.swapaxes(1, 2) / (1 if family == "gpt_neo" else math.sqrt(q.shape[-1]))
         distance = np.subtract.outer(np.arange(count), np.arange(count))
         is_local = family == "gpt_neo" and config["attention_layers"][layer] == "local"
