@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ from launcher.engine.sampler import Sampler, SamplerOutput, SamplerStages
 from launcher.engine.sampling_metadata import SamplingMetadata
 from launcher.engine.segments import cut_into_segments
 from launcher.mesh.axes import DATA, MODEL, heads_per_shard
-from launcher.mesh.shapes import StepShape, WorkShape, cache_windows
+from launcher.mesh.shapes import LOGIT_ROWS, StepShape, WorkShape, cache_windows
 from launcher.model.batch import Batch
 from launcher.model.kv_cache import KVCache
 from launcher.model.transformer import Transformer
@@ -71,8 +72,38 @@ class Executor:
 
     def sample(self, x: Array, batch: Batch, metadata: SamplingMetadata, stages: SamplerStages | None) -> SamplerOutput:
         """What follows each of the batch's `logits_indices`, on the host."""
+        rows = len(metadata.positions) // self.mesh.shape[DATA]
+        if not self.kernels.is_dynamic and rows > LOGIT_ROWS and rows % LOGIT_ROWS == 0:
+            return self._sample_in_blocks(x, batch, metadata, stages)
         output, _ = self._queue_sampling(x, batch, metadata, stages)
         return _on_host(output)
+
+    def _sample_in_blocks(
+        self, x: Array, batch: Batch, metadata: SamplingMetadata, stages: SamplerStages | None
+    ) -> SamplerOutput:
+        """As `sample`, LOGIT_ROWS at a time. The rows of a block that no replica needs are zeros."""
+        replicas = self.mesh.shape[DATA]
+        rows = len(metadata.positions) // replicas
+        needed = np.asarray(batch.num_logits)
+        indices = np.reshape(batch.logits_indices, (replicas, -1))
+        outputs = []
+        for start in range(0, needed.max(), LOGIT_ROWS):
+            places = (rows * np.arange(replicas)[:, None] + start + np.arange(LOGIT_ROWS)).ravel()
+            moved: Any = np.roll(indices, -start, axis=1).ravel()
+            counts: Any = np.clip(needed - start, 0, LOGIT_ROWS)
+            block = replace(batch, logits_indices=moved, num_logits=counts)
+            output, _ = self._queue_sampling(x, block, jax.tree.map(itemgetter(places), metadata), stages)
+            outputs.append(output)
+
+        def joined(*blocks: np.ndarray) -> np.ndarray:
+            rest = blocks[0].shape[1:]
+            computed = np.concatenate([each.reshape(replicas, LOGIT_ROWS, *rest) for each in blocks], axis=1)
+            every_row = np.zeros((replicas, rows, *rest), computed.dtype)
+            every_row[:, : computed.shape[1]] = computed
+            return every_row.reshape(replicas * rows, *rest)
+
+        whole: SamplerOutput = jax.tree.map(joined, *jax.device_get(outputs))
+        return whole
 
     def decode(
         self,

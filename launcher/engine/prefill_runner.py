@@ -14,12 +14,11 @@ from launcher.engine.packing import Input, InputChunk, Packer
 from launcher.engine.programs import CACHE, ROWS, WEIGHTS, WHOLE, Program
 from launcher.mesh.axes import DATA
 from launcher.mesh.planner import Plan
-from launcher.mesh.shapes import PAGE, Work, WorkShape, cache_windows
+from launcher.mesh.shapes import LOGIT_ROWS, PAGE, Work, WorkShape, cache_windows
 from launcher.model.batch import Batch, BatchPart, padded_batch
 from launcher.model.transformer import Transformer
 from launcher.model.weights import Embedding, LayerNorm
 
-_LOGIT_ROWS = 256  # at once. All of a step's would outweigh a small model.
 _MOST_SEQS = 32  # in a step. Each takes a page, however short it is.
 
 
@@ -56,7 +55,7 @@ class PrefillStep:
 
     def logit_blocks(self) -> Iterator[tuple[slice, np.ndarray]]:
         """Runs of output rows whose logits are made together, each with its count of real rows on every replica."""
-        size = min(self.rows, _LOGIT_ROWS)
+        size = min(self.rows, LOGIT_ROWS)
         needed = np.asarray(self.batch.num_logits)
         for start in range(0, needed.max(), size):
             yield slice(start, start + size), np.clip(needed - start, 0, size)

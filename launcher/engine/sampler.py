@@ -102,9 +102,11 @@ class Sampler:
 
     def _choose(self, stage: str, needs: SamplerStages, with_it: Callable[[], T], without: Callable[[], T]) -> T:
         """The result with a stage or without it, as the row needs."""
-        if self.stages is not None and not getattr(self.stages, stage):
+        is_needed = getattr(needs, stage)
+        is_compiled = self.stages is None or getattr(self.stages, stage)
+        if is_needed is False or not is_compiled:
             return without()
-        return self._branch(getattr(needs, stage), with_it, without)
+        return self._branch(is_needed, with_it, without)
 
     def _branch(self, flag: Array, with_it: Callable[[], T], without: Callable[[], T]) -> T:
         result: T = jax.lax.cond(flag, with_it, without) if self.stages is None else _select(flag, with_it, without)
@@ -185,12 +187,16 @@ class Sampler:
             return among_all()
         # The kept tokens are mostly few. Then a shortlist holds them all, and spares some hundred passes over the row.
         scores, tokens = _largest(lines, SHORTLIST)
-        weights, worth = self._weights(scores, options, needs)
+        softmax = needs._replace(entmax=False)
+        weights, worth = self._weights(scores, options, softmax)
         has_short_top_k = (options.top_k > 0) & (options.top_k <= SHORTLIST)
         needs_total = (options.top_p < 1) & ~has_short_top_k
-        worth_elsewhere = self._branch(
-            needs_total, lambda: self._weights(lines, options, needs)[1]().sum() - worth().sum(), lambda: jnp.float32(0)
-        )
+
+        def worth_of_the_rest() -> Array:
+            _, worth_of_all = self._weights(lines, options, softmax)
+            return worth_of_all().sum() - worth().sum()
+
+        worth_elsewhere = self._branch(needs_total, worth_of_the_rest, lambda: jnp.float32(0))
         truncation = Truncation(options, _select, 1)
         likely = truncation.likely(weights, worth(), worth_elsewhere)
         is_total_wrong = needs_total & (options.top_k > 0)  # it should be that of a long top-k

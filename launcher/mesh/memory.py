@@ -9,7 +9,7 @@ from functools import cached_property
 from launcher.devices.cpu import usable_cores
 from launcher.devices.device import Device, Platform
 from launcher.mesh.axes import heads_per_shard, shard_size
-from launcher.mesh.shapes import PAGE, StepShape, WorkShape
+from launcher.mesh.shapes import LOGIT_ROWS, PAGE, StepShape, WorkShape
 from launcher.spec import Axis, ModelSpec
 from launcher.storage import INT8, asked_storage
 from launcher.util.sizes import round_up
@@ -93,7 +93,7 @@ class Footprint:
         spec = self.spec
         features = shard_size(spec, "heads", shards)
         row = 4 * spec.width + 4 * features + shard_size(spec, "mlp", shards)
-        logit_rows = 2 * shape.max_seqs + (shape.prefill_rows if scoring else 0)
+        logit_rows = 2 * shape.max_seqs + (min(shape.prefill_rows, LOGIT_ROWS) if scoring else 0)
         activations = FLOAT32 * (shape.prefill_rows * row + logit_rows * spec.vocab_size)
         if platform != "cpu":
             activations += self._scratch(shape, shards, scoring)
@@ -110,7 +110,7 @@ class Footprint:
         step = StepShape(shape.prefill_rows, shape.pages_per_seq, is_prefill=True)
         tile_bytes = 2 * FLOAT32 * step.tile_rows + self.cache_item_bytes * spec.head_dim
         scores = step.tiles * heads_per_shard(spec, shards) * shape.capacity * tile_bytes
-        logit_rows = shape.prefill_rows if scoring else shape.max_seqs
+        logit_rows = max(shape.max_seqs, min(shape.prefill_rows, LOGIT_ROWS) if scoring else 0)
         vocab = shard_size(spec, "vocab", shards)
         if self.is_integer:  # a matrix is widened to 16 bits; for few rows, its groups' sums take less
             head_columns = vocab * min(2 * logit_rows, INT8.group) // INT8.group

@@ -12,6 +12,7 @@ LOOKAHEAD = 16  # the most positions that one dispatch of decode steps, or of dr
 PREFILL_ROWS = 256  # enough to keep a CPU busy
 ACCELERATOR_PREFILL_ROWS = 2048
 FEWEST_PREFILL_ROWS = 64
+LOGIT_ROWS = 256  # that are scored at once. All of a large step's logits would outweigh a small model.
 _SMALLEST_CAPACITY = 128
 _SMALLEST_TILE = 64
 

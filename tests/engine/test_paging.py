@@ -9,7 +9,7 @@ import pytest
 import launcher
 from launcher.engine import segments
 from launcher.engine.core import Engine
-from launcher.mesh.shapes import Work, WorkShape
+from launcher.mesh.shapes import LOGIT_ROWS, Work, WorkShape
 from launcher.sampling_params import SamplingParams
 from tests.tiny import make_tiny, random_prompts
 
@@ -107,3 +107,13 @@ def test_a_step_of_one_row_does_not_copy_a_large_pool(tiny, kernels):
     pool_bytes = model.executor.empty_cache(shape)[0].keys.nbytes
     programs = [program for key, program in model.executor.programs.compiled.items() if key[0] == "layers"]
     assert [program.memory_analysis().temp_size_in_bytes < pool_bytes / 4 for program in programs] == [True, True]
+
+
+@pytest.mark.parametrize("kernels", ["jax"], indirect=True)
+def test_a_large_steps_logits_are_made_in_blocks(tmp_path, kernels, monkeypatch):
+    monkeypatch.setattr("launcher.mesh.planner.PREFILL_ROWS", 1024)  # as on an accelerator
+    tiny = make_tiny(tmp_path, "gpt2", context=700, layers=1)
+    model = launcher.load(tiny, devices="cpu:2", mesh="data:2")
+    for completion in model.generate(random_prompts(0, [650, 300, 20, 290]), max_new_tokens=1, **GREEDY):
+        tiny.check(completion)
+    assert max(static[0] for name, static, _ in model.executor.programs.compiled if name == "logits") == LOGIT_ROWS
