@@ -126,8 +126,8 @@ def test_every_other_command(named_files):
     commands = [shlex.split(line, comments=True)[1:] for line in lines if re.match(r"(scripts/)?launch [a-z]", line)]
     assert len(commands) > 15
     for words in commands:
-        # These wait for a client or another host, or are slow. Other tests run them.
-        if {"serve", "bench", "--coordinator", "--verify"} & set(words):
+        # These wait for a client, name another host, or are slow. Other tests run them.
+        if {"serve", "bench", "--coordinator", "--verify"} & set(words) or any("://" in word for word in words):
             typer.main.get_command(app).commands[words[0]].make_context(words[0], words[1:])
         else:
             result = CliRunner().invoke(app, words + ["a"] * (words[0] == "predict"), catch_exceptions=False)

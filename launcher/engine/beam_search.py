@@ -96,6 +96,7 @@ class BeamSearch:
             except InputError as error:  # a grammar is over its limit
                 self._error = error
         self.beams = [each.parent.extended(each.score, each.total) for each in continuations]
+        self._first.constraint = None  # which leads to every place in the grammar that the search has tried
         for sequence in self.sequences:
             if self.beams:
                 sequence.num_computed = self.beams[0].num_computed  # which shows progress

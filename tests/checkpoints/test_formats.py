@@ -15,7 +15,7 @@ from launcher import InputError
 from launcher.checkpoints.containers import Checkpoint
 from launcher.checkpoints.folders import PlainFolder
 from launcher.checkpoints.formats import mtj_shards, tf_bundle
-from tests.command import SHARED, launch, records, refusal
+from tests.command import SHARED, launch, launch_here, records, refusal, write_lines
 from tests.opening import check_predictions, converted, headers, needs_orbax, opened, packed_flax, without_weights
 from tests.originals import NEO_2_7B, damaged_versions, flax_tree, save_as_gpt_neo, write_bundle, write_json
 from tests.tiny import FAMILIES, make_tiny
@@ -202,12 +202,10 @@ def test_remote_checkpoints(tmp_path, storage, scheme, kind):
     else:
         converted(tiny, folder, kind, *["--shards", 2] * (kind == "mtj"))
     url = f"{storage.address}/bucket/run" if scheme == "http" else f"{scheme}://bucket/run"
-    arguments = ("--prompts", "-", "--temperature", 0, "--max-new-tokens", 1, "--logprobs")
-    remote, local = (
-        launch("predict", "--config", place, *arguments, stdin='{"prompt": [5, 0]}', **storage.settings).stdout
-        for place in (url, folder)
-    )
-    assert remote == local != ""
+    prompts = write_lines(tmp_path / "in.jsonl", [{"prompt": [5, 0]}])
+    arguments = ("--prompts", prompts, "--temperature", 0, "--max-new-tokens", 1, "--logprobs")
+    remote = launch("predict", "--config", url, *arguments, **storage.settings).stdout
+    assert remote == launch_here("predict", "--config", folder, *arguments).stdout != ""
     if kind == "bundle":  # half of it is the optimiser's
         assert storage.sent < 0.6 * sum(path.stat().st_size for path in folder.iterdir())
     assert "no weights" in refusal("predict", "--config", tiny, "--checkpoint", f"{url}s", "a", **storage.settings)

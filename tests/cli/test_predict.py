@@ -75,7 +75,7 @@ def test_piped_text_is_the_prompt_only_where_no_other_is_given(tiny, model):
     assert model.vocabulary.tokenizer.decode(record["prompt_tokens"]) == "one\ntwo"
     assert "prompt 1: " in refusal(*arguments, "x" * 200, stdin="\0")
     assert "`--prompts -`" in refusal(*arguments, stdin='{"prompt": "a"}\n')
-    in_a_job = {"OMPI_COMM_WORLD_SIZE": 2, "OMPI_COMM_WORLD_RANK": 0}
+    in_a_job = {"OMPI_COMM_WORLD_SIZE": 2, "OMPI_COMM_WORLD_LOCAL_SIZE": 2, "OMPI_COMM_WORLD_RANK": 0}
     assert "each process of the run needs it" in refusal(*arguments, stdin="only process 0 has this", **in_a_job)
 
 

@@ -113,8 +113,9 @@ def test_descendants_as_their_own_tools_ran_them(folder, mesh):
 
 @pytest.mark.hub
 @pytest.mark.parametrize("name", RECORDED)
-@pytest.mark.usefixtures("optimized")
-def test_real_models_give_transformers_numbers(name):
+def test_real_models_give_transformers_numbers(name, request):
+    if name == "gpt-neo-125m":  # one model has the machine code of a user's run, which takes long to compile
+        request.getfixturevalue("optimized")
     try:
         model = launcher.load(name)
     except launcher.LaunchError as error:

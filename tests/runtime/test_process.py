@@ -141,7 +141,7 @@ def test_a_read_that_runs_out_of_memory_does_not_blame_its_file(tiny, monkeypatc
     def refuse(_size):
         raise OSError(12, "Cannot allocate memory")
 
-    monkeypatch.setattr("launcher.checkpoints.pinned._buffer", refuse)
+    monkeypatch.setattr("launcher.checkpoints.pinned.byte_buffer", refuse)
     with pytest.raises(launcher.DeviceError, match="ran out of memory"):
         launcher.load(tiny)
 

@@ -18,7 +18,7 @@ from tests.reference.numpy_model import log_softmax
 from tests.serving import patched, read_until, serving
 from tests.tiny import byte_tokenizer, random_prompts
 
-pytestmark = [pytest.mark.xdist_group("fine-tune"), pytest.mark.filterwarnings("ignore:deprecated")]  # says `openai`
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # says `openai`
 CHAT, EMBEDDINGS = "/v1/chat/completions", "/v1/embeddings"
 SITE = "https://writer.example"
 MESSAGES = [user("in the\né")]

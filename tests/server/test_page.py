@@ -11,7 +11,6 @@ from tests.browsing import SCREENS, Tab, expect, open_contexts, playwright_api, 
 from tests.relay import HANG_UP, KEY, choice, relaying
 from tests.serving import serving
 
-pytestmark = pytest.mark.xdist_group("page")
 on_both_screens = pytest.mark.parametrize("screen", SCREENS)
 CONTEXT = 96  # the tiny model's
 LONG_STORY = "A line of the story, long enough to wrap on a phone’s narrow screen.\n" * 60 + "Then"

@@ -16,7 +16,7 @@ from tests.reference.numpy_model import log_softmax
 from tests.serving import patched, serving
 from tests.tiny import END, make_tiny, random_prompts
 
-pytestmark = [pytest.mark.xdist_group("serve"), pytest.mark.filterwarnings("ignore:deprecated")]  # says `openai`
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # says `openai`
 COMPLETIONS, RUNNING, WAITING = "/v1/completions", "launch_completions_running", "launch_completions_waiting"
 GENERATED = 'launch_tokens_total{kind="generated"}'
 UNKNOWN, UNSUPPORTED, TOO_LONG = "unknown_parameter", "unsupported_parameter", "context_length_exceeded"
