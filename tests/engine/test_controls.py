@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import weakref
 
 import numpy as np
 import pytest
@@ -226,3 +227,20 @@ def test_gpt2_gives_transformers_tokens_under_each_control():
     requests = [(model.tokenizer.encode(case["prompt"]), case["options"] | {"temperature": 0}) for case in cases]
     expected = [tokens for case in cases for tokens in case["completions"]]
     assert [sequence.completion().tokens for sequence in together(model, requests)] == expected
+
+
+def test_a_search_keeps_only_the_grammar_states_of_its_beams(steered, monkeypatch):
+    alive = weakref.WeakSet()
+    counts = []
+    copy = Matcher.copy
+
+    def counted_copy(matcher):
+        twin = copy(matcher)
+        alive.add(twin)
+        counts.append(len(alive))
+        return twin
+
+    monkeypatch.setattr(Matcher, "copy", counted_copy)
+    completions(steered, PROMPT, beams=3, regex="[a-z]{200}", max_new_tokens=40)
+    assert len(counts) >= 3 * 39
+    assert max(counts) < 20
