@@ -53,7 +53,9 @@ def start(two_hosts):
             prefixes, coordinator = two_hosts
             flags = ["--coordinator", coordinator, "--processes", 2, "--process-id", number]
             command = [*prefixes[number], *LAUNCH, "predict", *map(str, (*arguments, *flags))]
-            process = subprocess.Popen(command, env=environment(**settings), stdout=-1, stderr=-1, encoding="utf-8")
+            # After a readline, communicate skips what that had buffered, and so may start inside a character.
+            streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8", "errors": "replace"}
+            process = subprocess.Popen(command, env=environment(**settings), **streams)
             stack.enter_context(process)
             stack.callback(process.kill)
             return process
