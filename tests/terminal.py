@@ -7,6 +7,9 @@ import select
 import subprocess
 import sys
 import termios
+import time
+
+import psutil
 
 from tests.command import environment
 
@@ -27,6 +30,12 @@ class Terminal:
 
     def type(self, keys):
         os.write(self._descriptor, keys.encode())
+
+    def interrupt_editor(self):
+        """Ctrl-C at the cue. Python's editor sees a signal that comes just before it waits only at the next key."""
+        while psutil.Process(self.process.pid).status() == psutil.STATUS_RUNNING:
+            time.sleep(0.005)
+        self.type("\x03")
 
     def until(self, marker):
         """What is shown from the last marker up to this one, with plain newlines."""

@@ -56,7 +56,7 @@ def test_several_lines_make_one_prompt_and_a_later_run_recalls_it(saved):
         terminal.until(EDITOR_IS_READY)
         terminal.type("thrown away")
         terminal.until("away")
-        terminal.type("\x03")
+        terminal.interrupt_editor()
         assert entered(terminal, "\x1b[200~é\\\r\r\tb\r\x1b[201~\r") == "é\\\n\n\tb"
         end(terminal)
     assert saved.stat().st_mode & 0o777 == 0o600
