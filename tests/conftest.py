@@ -25,6 +25,7 @@ os.environ |= {
     "JAX_NUM_CPU_DEVICES": "8",
     "OPENBLAS_NUM_THREADS": "1",  # its idle threads spin in every process that imports NumPy
     "LAUNCH_CACHE_DIR": str(Path(__file__).parent.parent / ".pytest_cache/launch"),  # for every test, and the next run
+    "LAUNCH_WEIGHTS_CACHE_GB": "0",  # or what a test reads and logs would depend on those before it
     "LAUNCH_SYSROOT": _SCRATCH.name,
 }
 if os.environ.get("TEST_ON_ACCELERATOR"):  # for the numeric tests, which then take the machine's own devices

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -37,6 +38,34 @@ def _checkpoint_digest(checkpoint: Checkpoint) -> str:
         name = path.name if isinstance(path, Path) else str(path)
         versions.append((name, file.version))
     return json_digest(sorted(versions))
+
+
+def strong_version(source: Source) -> str | None:
+    """A digest that any change to the weights' files would change, or None if their storage cannot promise that.
+
+    Unlike `files_digest`, it sees an edit in the hub's cache, and two folders of shards that swap their names.
+    """
+    checkpoints = [source.checkpoint, source.adapter.checkpoint] if source.adapter else [source.checkpoint]
+    versions = [_strong_versions(checkpoint) for checkpoint in checkpoints]
+    if not all(versions):
+        return None
+    return json_digest([versions, source.adapter and source.adapter.config.arithmetic])
+
+
+def _strong_versions(checkpoint: Checkpoint) -> dict[str, tuple[int, str]]:
+    """The version of each of a checkpoint's files, or of none if any is weak."""
+    checkpoint.tensors  # noqa: B018 - reading the headers pins the files
+    files = checkpoint.files
+    if not all(file.has_strong_version() for file in files.values()):
+        return {}
+    # A local file's version has its inode, so its folder may be moved.
+    folders = [path.absolute().parent for path in files if isinstance(path, Path)]
+    root = os.path.commonpath(folders) if folders else None
+    versions = {}
+    for path, file in files.items():
+        name = os.path.relpath(path, root) if isinstance(path, Path) else str(path)
+        versions[name] = file.version
+    return versions
 
 
 def values_digest(spec: ModelSpec, base: Mapping[str, Tensor], adapter: Adapter | None) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
@@ -10,12 +11,14 @@ from typing import IO, Any, TypeVar
 import numpy as np
 
 from launcher.checkpoints.buffers import byte_buffer
-from launcher.checkpoints.remote import AnyPath
+from launcher.checkpoints.remote import AnyPath, is_strong_tag
 from launcher.checkpoints.remote_bytes import RemoteBytes
 from launcher.checkpoints.remote_file import RemoteFile
 from launcher.errors import InputError
 
 T = TypeVar("T")
+_COARSEST_TICK_SECONDS = 2  # FAT's
+_EARLIEST_REAL_TIME = 10**9  # in 2001. Reproducible images date all their files 1970 or 1980.
 
 
 class FileChanged(InputError):
@@ -45,6 +48,15 @@ class PinnedFile:
     @property
     def is_remote(self) -> bool:
         return not isinstance(self.path, Path)
+
+    def has_strong_version(self) -> bool:
+        """Whether any other content, however much later, would have another version."""
+        if not isinstance(self.path, Path):
+            return is_strong_tag(self.version[1])
+        with self._change_explained():
+            changed = self.path.stat().st_ctime
+        may_change_in_this_tick = changed.is_integer() and time.time() < changed + _COARSEST_TICK_SECONDS
+        return changed > _EARLIEST_REAL_TIME and not may_change_in_this_tick
 
     @contextlib.contextmanager
     def open(self) -> Iterator[IO[bytes]]:

@@ -227,6 +227,11 @@ def _file_system(scheme: str, address: str) -> Any:
 AnyPath = Path | RemotePath
 
 
+def is_strong_tag(mark: str) -> bool:
+    """Whether the mark of a `RemotePath.version` is a generation or a strong ETag. Neither of those has a space."""
+    return " " not in mark and not mark.startswith("W/")
+
+
 def children_of(folder: AnyPath) -> list[AnyPath]:
     """A folder's entries in the order of their names, or none if it cannot be listed."""
     try:

@@ -36,6 +36,7 @@ log = logging.getLogger(__name__)
 _OR_ALONE: tuple[Part, ...] = ("or add ", Option("processes", 1), " to run each alone.")
 
 Progress = Callable[[str], AbstractContextManager[Callable[[float], None]]]
+WeightsIdentity = Callable[[], str | None]  # `Preflight.weights_identity`
 
 
 def _silently(_stage: str) -> AbstractContextManager[Callable[[float], None]]:
@@ -55,7 +56,9 @@ def start_model(
     """
     plan, devices, group = start_run(preflight, work, identity, options)
     vocabulary, defaults = preflight.vocabulary, preflight.sampling_defaults
-    return load_model(plan, devices, preflight.tensors, vocabulary, defaults, group, progress)
+    return load_model(
+        plan, devices, preflight.tensors, vocabulary, defaults, group, progress, preflight.weights_identity
+    )
 
 
 def start_models(
@@ -70,7 +73,9 @@ def start_models(
         own = replace(plan, demand=replace(plan.demand, footprint=footprint))
         if precision != preflight.run.precision:
             _check_numbers(own, devices, group)
-        model = load_model(own, devices, preflight.tensors, vocabulary, defaults, group, progress)
+        model = load_model(
+            own, devices, preflight.tensors, vocabulary, defaults, group, progress, preflight.weights_identity
+        )
         model.plan = plan  # the one that has room for all
         models.append(model)
     return models
@@ -107,12 +112,15 @@ def load_model(
     defaults: SamplingDefaults,
     group: ProcessGroup,
     progress: Progress = _silently,
+    weights_identity: WeightsIdentity | None = None,
 ) -> "Model":
-    """`devices` are JAX's own objects for the plan's."""
+    """`devices` are JAX's own objects for the plan's. Rounded weights are cached only with a `weights_identity`."""
     footprint = plan.demand.footprint
     started = time.perf_counter()
     with progress("loading") as report:
-        model, bytes_by_type = build_model(plan, devices, tensors, vocabulary, defaults, group, report)
+        model, bytes_by_type = build_model(
+            plan, devices, tensors, vocabulary, defaults, group, report, weights_identity
+        )
     stored = ", ".join(f"{format_bytes(count)} as {name}" for name, count in bytes_by_type.most_common())
     change = "unchanged" if footprint.precision == "auto" else "rounded"
     operand_type = "float32" if uses_cpu_kernels(plan.platform) else model.executor.kernels.cache_type
@@ -130,11 +138,13 @@ def build_model(
     defaults: SamplingDefaults,
     group: ProcessGroup,
     report: Callable[[float], None],
+    weights_identity: WeightsIdentity | None = None,
 ) -> tuple["Model", Counter[str]]:
-    """The loaded model, and the bytes of its matrices by type. It logs nothing."""
+    """The loaded model, and the bytes of its matrices by type. Without a `weights_identity`, it logs nothing."""
     from launcher.engine.executor import Executor
     from launcher.engine.model import Model
     from launcher.loader.placement import Placement
+    from launcher.loader.rounded_cache import Loaded, RoundedCache
     from launcher.loader.weights import WeightLoader
     from launcher.model.transformer import Transformer
     from launcher.runtime.device_mesh import device_mesh
@@ -145,9 +155,21 @@ def build_model(
     with RUNTIME.in_use():
         kernels = choose_kernels(mesh.local_devices[0], precision)
         RUNTIME.close_before_exit()
-        loader = WeightLoader(spec, tensors, precision, Placement(mesh), kernels, group)
-        executor = Executor(Transformer(spec, kernels), loader.load(report), mesh, vocabulary.real_size)
-    return Model(executor, plan, vocabulary, defaults, loader.bytes_by_type.total(), group), loader.bytes_by_type
+        placement = Placement(mesh)
+
+        def from_checkpoint() -> Loaded:
+            """Reads the floats, and rounds them if the precision says so. A hit in the cache skips all of this."""
+            loader = WeightLoader(spec, tensors, precision, placement, kernels, group)
+            weights = loader.load(report)
+            return weights, loader.bytes_by_type
+
+        if weights_identity and plan.demand.footprint.is_integer:
+            cache = RoundedCache(weights_identity(), precision, placement, kernels, group)
+            weights, bytes_by_type = cache.load_or_round(from_checkpoint, report)
+        else:
+            weights, bytes_by_type = from_checkpoint()
+        executor = Executor(Transformer(spec, kernels), weights, mesh, vocabulary.real_size)
+    return Model(executor, plan, vocabulary, defaults, bytes_by_type.total(), group), bytes_by_type
 
 
 def _announce(preflight: Preflight, plan: Plan, options: Mapping[str, Any]) -> None:

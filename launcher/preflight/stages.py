@@ -8,6 +8,7 @@ from launcher.checkpoints.adapters.adapter import Adapter
 from launcher.checkpoints.adapters.apply import adapted, headers_of
 from launcher.checkpoints.adapters.search import NamedModel, locate_model
 from launcher.checkpoints.generation_config import find_generation_config
+from launcher.checkpoints.identity import strong_version
 from launcher.checkpoints.search import NoWeights
 from launcher.checkpoints.source import Source
 from launcher.checkpoints.tensor import Tensor
@@ -29,6 +30,7 @@ from launcher.tokenizer.input_processor import InputProcessor
 from launcher.tokenizer.loading import SavedTokenizer
 from launcher.tokenizer.search import describe_vocabulary, find_tokenizer
 from launcher.tokenizer.vocabulary import Vocabulary
+from launcher.util.cache import fingerprint
 
 log = logging.getLogger(__name__)
 
@@ -151,6 +153,17 @@ class Preflight:
         size = self.early_spec.vocab_size
         described = describe_vocabulary(self.source, size, self.saved_tokenizer, self.generation_config)
         return replace(described, virtual_tokens=self.adapter.config.virtual_tokens if self.adapter else 0)
+
+    def weights_identity(self) -> str | None:
+        """A digest of all that decides the weights and the text that they write, or None if no version is trusted."""
+        version = strong_version(self.source)
+        if version is None:
+            return None
+        # An adapter's merge asks the config whether the head is tied, which the matched specs no longer say.
+        specs = self.described.spec, self.base[0], self.spec
+        types = sorted((name, tensor.dtype.name) for name, tensor in self.tensors.items())
+        tokens = self.vocabulary.real_size, self.vocabulary.end_tokens, self.vocabulary.start_tokens
+        return fingerprint(version, specs, types, tokens)
 
     @cached_property
     def mesh(self) -> MeshShape | None:

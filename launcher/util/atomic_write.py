@@ -12,6 +12,7 @@ from pathlib import Path
 from launcher.errors import InputError
 
 _SECONDS_BETWEEN_SYNCS = 0.25
+_UNFINISHED = ".unfinished-"
 
 
 def check_destination(path: Path, overwrite: bool, inputs: Iterable[object]) -> None:
@@ -45,7 +46,7 @@ def atomic_write(path: Path, overwrite: bool, guard: Callable[[Path], None] = la
 
     `guard` raises if what is there by then must not be replaced.
     """
-    staging = Path(tempfile.mkdtemp(prefix=f".{path.name}.unfinished-", dir=path.parent))
+    staging = Path(tempfile.mkdtemp(prefix=f".{path.name}{_UNFINISHED}", dir=path.parent))
     temporary = staging / "new"
     replaced = staging / "replaced"
     try:
@@ -62,6 +63,12 @@ def atomic_write(path: Path, overwrite: bool, guard: Callable[[Path], None] = la
                 replaced.rename(path)
             raise
     finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def remove_unfinished(folder: Path) -> None:
+    """Deletes what killed writers left in a folder. Nobody may be writing there."""
+    for staging in folder.glob(f".*{_UNFINISHED}*"):
         shutil.rmtree(staging, ignore_errors=True)
 
 

@@ -50,13 +50,12 @@ def read_cached(folder: Path | None, key: str) -> bytes | None:
     """The cached entry, or None if it is missing or damaged."""
     if folder is None:
         return None
-    path = folder / (key + _SUFFIX)
+    path = entry_path(folder, key)
     try:
         stored = path.read_bytes()
     except OSError:
         return None
-    with contextlib.suppress(OSError):
-        os.utime(path)  # marks it as in use
+    mark_used(path)
     content = stored[_DIGEST_BYTES:]
     return content if hashlib.sha256(content).digest() == stored[:_DIGEST_BYTES] else None
 
@@ -66,16 +65,30 @@ def write_cached(folder: Path | None, key: str, content: bytes) -> None:
     if folder is None:
         return
     with contextlib.suppress(OSError):
-        _make_room(folder, len(content))
+        make_room(folder, len(content), MOST_FOLDER_BYTES)
         with tempfile.NamedTemporaryFile(dir=folder, suffix=_SUFFIX, delete=False) as temporary:
             temporary.write(hashlib.sha256(content).digest() + content)
-        os.replace(temporary.name, folder / (key + _SUFFIX))
+        os.replace(temporary.name, entry_path(folder, key))
 
 
-def _make_room(folder: Path, size: int) -> None:
-    """Deletes the entries that were used longest ago."""
+def entry_path(folder: Path, key: str) -> Path:
+    return folder / (key + _SUFFIX)
+
+
+def mark_used(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        os.utime(path)
+
+
+def list_entries(folder: Path) -> list[tuple[os.stat_result, Path]]:
+    """A folder's entries with their status, the last used first."""
     entries = [(path.stat(), path) for path in folder.glob(f"*{_SUFFIX}")]
-    for status, path in sorted(entries, key=lambda entry: entry[0].st_mtime, reverse=True):
+    return sorted(entries, key=lambda entry: entry[0].st_mtime, reverse=True)
+
+
+def make_room(folder: Path, size: int, most_bytes: int) -> None:
+    """Deletes the entries that were used longest ago, until `size` more bytes are within the bound."""
+    for status, path in list_entries(folder):
         size += status.st_size
-        if size > MOST_FOLDER_BYTES:
+        if size > most_bytes:
             path.unlink(missing_ok=True)

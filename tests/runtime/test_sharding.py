@@ -19,6 +19,7 @@ from launcher.preflight.stages import Preflight
 from launcher.runtime.process_group import ProcessGroup
 from tests.command import LAUNCH, environment, launch, records, write_lines
 from tests.tiny import FAMILIES, make_tiny, random_prompts
+from tests.weights_cache import own_weights_cache
 
 COLLECTIVE = re.compile(
     r"= (\(?\w+\[.*?) (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
@@ -82,6 +83,17 @@ def test_two_processes_give_one_devices_results_and_one_prints(tmp_path, start, 
         assert together["tokens"] == alone["tokens"]
         for key in ("logprobs", "prompt_logprobs"):
             np.testing.assert_allclose(together[key], alone[key], atol=2e-5, rtol=0)
+
+
+def test_two_processes_each_cache_their_shard_of_the_rounded_weights(tiny, tmp_path, start):
+    settings = own_weights_cache(tmp_path / "cache")
+    arguments = ("--config", tiny.folder, "--precision", "int8", "--mesh", "model:2", "a", "--max-new-tokens", 0)
+    for verb in ("stored", "took"):
+        processes = [start(number, *arguments, **settings) for number in range(2)]
+        log, _ = (process.communicate(timeout=200)[1] for process in processes)
+        assert [process.returncode for process in processes] == [0, 0], log
+        assert f"{verb} the rounded weights" in log
+    assert len(list(tmp_path.glob("cache/weights/*.launch"))) == 2
 
 
 def test_processes_with_other_prompts_stop(tiny, start):

@@ -36,6 +36,7 @@ class Kernels(Protocol):
     native_types: tuple[str, ...]  # the 16-bit types of weights that they multiply as they lie
     loading_threads: int  # for NumPy's share of loading; 1 where the kernels bring workers of their own
     identity: str  # all about the kernels that a compiled program depends on
+    layout: str  # all about the kernels that loaded weights depend on, beside our source
 
     def padded_outputs(self, outputs: int) -> int:
         """The length of the bias that goes with a matrix of this many outputs."""

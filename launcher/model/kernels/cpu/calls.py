@@ -55,6 +55,7 @@ class CpuKernels:
     is_dynamic = True
     native_types: tuple[str, ...] = HALF_TYPES
     loading_threads = 1
+    layout = f"cpu, {LANES} lanes"
 
     def __init__(self, threads: int, precision: str = "auto") -> None:
         self._code = _start_native_code()

@@ -38,6 +38,7 @@ class XlaKernels:
         self.native_types = arithmetic.native_types
         self.loading_threads = loading_threads
         self.identity = f"xla {arithmetic}"
+        self.layout = f"xla, {arithmetic.native_types}"
 
     def padded_outputs(self, outputs: int) -> int:
         return outputs
