@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -37,11 +38,11 @@ class HubRepository:
 
     def last_cached(self, path: str) -> Path | None:
         """The file as it was last fetched under this revision, or None."""
-        from huggingface_hub import try_to_load_from_cache
-
-        with self._explained():
-            found = try_to_load_from_cache(self.name, path, revision=self.commit or self.revision)
-        return self._pinned(found, path) if isinstance(found, str) else None
+        snapshot = self.snapshot or self._snapshot_of_revision()
+        if snapshot is None or not _stays_inside(path) or not os.path.isfile(snapshot / path):
+            return None
+        self.snapshot = snapshot
+        return snapshot / path
 
     def download(self, path: str) -> Path:
         from huggingface_hub import hf_hub_download
@@ -66,6 +67,15 @@ class HubRepository:
 
     def _last_snapshot(self) -> Path | None:
         """The folder of the commit that this revision last stood for, or None if no weights or config are in it."""
+        snapshot = self._snapshot_of_revision()
+        with contextlib.suppress(OSError):
+            paths = _files_in(snapshot) if snapshot else []
+            if any(path.endswith(("config.json", *WEIGHT_SUFFIXES)) for path in paths):
+                return snapshot
+        return None
+
+    def _snapshot_of_revision(self) -> Path | None:
+        """Where the cache would have this revision. Asking the hub's client would import 10 MB of networking."""
         from huggingface_hub import constants
 
         folder = Path(constants.HF_HUB_CACHE, "--".join(["models", *self.name.split("/")]))
@@ -73,20 +83,18 @@ class HubRepository:
         with contextlib.suppress(OSError, ValueError):
             reference = folder / "refs" / revision
             commit = reference.read_text() if reference.is_file() else revision
-            snapshot = folder / "snapshots" / commit
-            paths = _files_in(snapshot) if commit.isalnum() else []
-            if any(path.endswith(("config.json", *WEIGHT_SUFFIXES)) for path in paths):
-                return snapshot
+            if commit.isalnum():
+                return folder / "snapshots" / commit
         return None
 
     def _find_listing(self) -> list[str]:
         """Asks for the listing, and caches it so that a later run knows which files are absent."""
-        from huggingface_hub import constants, model_info
-
         folder = cache_folder("listings") if self.snapshot else None
         key = fingerprint(str(self.snapshot))
         if stored := read_cached(folder, key):
             return list(json.loads(stored))
+        from huggingface_hub import constants, model_info
+
         try:  # unlike list_repo_files, this does not retry for half a minute when offline
             revision = self.commit or self.revision
             files = model_info(self.name, revision=revision, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT).siblings

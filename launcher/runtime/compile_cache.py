@@ -21,6 +21,7 @@ from launcher.devices.packages import installed
 from launcher.model.kernels.cpu.target import CPU_FEATURES, CPU_NAME
 from launcher.runtime import jax_internals
 from launcher.util.cache import cache_folder, fingerprint, read_cached, source_digest, write_cached
+from launcher.util.heap import trim_heap
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,9 @@ def compile_cached(identity: object, jitted: Callable[[], Any], arguments: Any, 
     arguments = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), arguments)
     if not mesh.is_multi_process:  # processes may compile together, and would wait for one that found it cached
         if _is_cpu(mesh):
-            return _compile_with_own_cache(identity, jitted, arguments, mesh)
+            program = _compile_with_own_cache(identity, jitted, arguments, mesh)
+            trim_heap()  # compiling or loading a program frees much more than it keeps
+            return program
         _turn_on_jax_cache()
     compiled: jax.stages.Compiled = jitted().lower(*arguments).compile()
     return compiled

@@ -29,6 +29,7 @@ from launcher.tokenizer.settings import (
     TokenizerSettings,
 )
 from launcher.tokenizer.wordpiece import from_wordpiece
+from launcher.util.heap import trim_heap
 
 log = logging.getLogger(__name__)
 
@@ -105,6 +106,7 @@ def read_tokenizer(
         else:
             tokenizer = Tokenizer.from_str(_text(path))
     _configure(tokenizer, path, settings)
+    trim_heap()  # of the parsed JSON
     return SavedTokenizer(tokenizer, settings, beside)
 
 
