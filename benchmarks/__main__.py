@@ -6,12 +6,12 @@ from importlib import import_module
 # Each name, with the module whose `main` runs it and what it measures.
 BENCHMARKS = {
     "compare": ("peers.compare", "Decode, batch and prefill speed, start and memory, beside other engines"),
-    "mixed": ("peers.mixed", "The time for 200 prompts of mixed lengths, beside other engines"),
+    "mixed": ("peers.mixed", "The time for prompts of mixed lengths, beside other engines"),
     "clients": ("peers.clients", "The server's throughput and time to a first token, beside llama.cpp's"),
     "lambada": ("peers.lambada", "LAMBADA's perplexity and accuracy, beside lm-evaluation-harness"),
-    "accuracy": ("peers.accuracy", "The distance from transformers' numbers, and what int8 and int4 cost"),
+    "accuracy": ("peers.accuracy", "What each precision costs in perplexity, and the distance from transformers"),
+    "bandwidth": ("peers.bandwidth", "How near the memory's bandwidth large models decode, beside llama.cpp"),
     "chart": ("peers.chart", "Draws docs/speed.svg from the tables that compare made"),
-    "bandwidth": ("standalone.bandwidth", "How near the memory's bandwidth large models decode"),
     "paging": ("standalone.paging", "What a step costs on a large server, and the memory that pages save"),
     "overheads": ("standalone.overheads", "The cost of sampling, of streaming and of the very first run"),
     "controls": ("standalone.controls", "What the sampling controls and a schema cost, and beams beside transformers'"),

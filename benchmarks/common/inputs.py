@@ -27,6 +27,8 @@ def passages(path: Path) -> list[str]:
         return [json.loads(line)["text"] for line in file]
 
 
-def token_stream(path: Path, model: str) -> Iterator[int]:
+def token_stream(path: Path, model: str, *, from_end: bool = False) -> Iterator[int]:
+    """The passages' tokens. Nothing was tuned on the last passages, which `from_end` puts first."""
     tokenizer = tokenizer_of(model)
-    return (token for text in passages(path) for token in tokenizer.encode(text).ids)
+    texts = reversed(passages(path)) if from_end else passages(path)
+    return (token for text in texts for token in tokenizer.encode(text).ids)

@@ -14,6 +14,7 @@ from numba.extending import intrinsic
 
 from launcher.devices.cpu import usable_cores
 from launcher.model.kernels.cpu.target import LANES
+from launcher.spec import ModelSpec
 
 CHAINS = 12  # independent multiply-adds, enough to hide their latency
 
@@ -66,6 +67,19 @@ def seconds_on_every_core(work: Callable[[Any], object], shares: list[Any]) -> f
         started = time.perf_counter()
         list(pool.map(work, shares))
         return time.perf_counter() - started
+
+
+def prefill_flops(spec: ModelSpec, tokens: int) -> int:
+    """The arithmetic of a prompt's products. Past the last layer's attention, only the last row is computed."""
+    qkv = 3 * spec.width**2
+    after_attention = spec.width**2 + 2 * spec.width * spec.mlp_width
+    products = spec.layers * tokens * qkv
+    products += ((spec.layers - 1) * tokens + 1) * after_attention
+    products += spec.width * spec.vocab_size
+    for window in spec.windows:
+        in_view = sum(min(count, window or count) for count in range(1, tokens + 1))
+        products += 2 * spec.width * in_view  # the scores, and the sum of the values
+    return 2 * products
 
 
 class Limits:

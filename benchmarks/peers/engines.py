@@ -3,6 +3,7 @@
 Run with the arguments ENGINE MODEL THREADS PRECISION SPECULATES, it writes one line for each JSON job that it reads.
 """
 
+import ctypes
 import json
 import os
 import sys
@@ -10,10 +11,13 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from benchmarks.peers.llama_state import lengthened
+
 TEMPERATURE = 0.9
 TOP_P = 0.9
 BATCH = 16
 DRAFT_TOKENS = 7  # for the peers' own lookup
+COMPUTED_TOKENS = 8  # of a prompt that llama.cpp is only placed after
 
 Prompts = list[list[int]]
 
@@ -30,7 +34,7 @@ class Job:
 class Setup:
     model: str
     threads: int
-    precision: str  # float32, which is our `auto`, or int8
+    precision: str  # float32, which is our `auto`, bfloat16, int8 or int4
     speculates: bool
 
 
@@ -44,9 +48,8 @@ def launch(setup: Setup) -> Generate:
 
     def generate(job: Job) -> Prompts:
         options = {"temperature": TEMPERATURE * job.sampled, "top_p": TOP_P, "no_speculation": not setup.speculates}
-        return [
-            each.tokens for each in loaded.generate(job.prompts, max_new_tokens=job.count, ignore_eos=True, **options)
-        ]
+        options |= {"stop_token": job.end_tokens} if job.end_tokens else {"ignore_eos": True}
+        return [each.tokens for each in loaded.generate(job.prompts, max_new_tokens=job.count, **options)]
 
     return generate
 
@@ -56,7 +59,7 @@ def transformers(setup: Setup) -> Generate:
     from transformers import AutoModelForCausalLM
 
     torch.set_num_threads(setup.threads)
-    loaded = AutoModelForCausalLM.from_pretrained(setup.model, dtype=torch.float32).eval()
+    loaded = AutoModelForCausalLM.from_pretrained(setup.model, dtype=getattr(torch, setup.precision)).eval()
     loaded.generation_config.eos_token_id = None
 
     def generate_batch(prompts: Prompts, job: Job) -> Prompts:
@@ -104,9 +107,17 @@ def ctranslate2(setup: Setup) -> Generate:
 
 
 def _openvino_settings(setup: Setup) -> dict[str, object]:
-    """OpenVINO's settings. In 8 bits it keeps its defaults, which also round the activations and the cache."""
-    exact = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
-    return {"INFERENCE_NUM_THREADS": setup.threads} | (exact if setup.precision == "float32" else {})
+    """OpenVINO's settings. Below float32 it keeps its defaults, which may round the activations and the cache."""
+    by_precision = {
+        "float32": {
+            "INFERENCE_PRECISION_HINT": "f32",
+            "KV_CACHE_PRECISION": "f32",
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+        },
+        "bfloat16": {"INFERENCE_PRECISION_HINT": "bf16"},
+        "int8": {},
+    }
+    return {"INFERENCE_NUM_THREADS": setup.threads} | by_precision[setup.precision]
 
 
 def openvino(setup: Setup) -> Generate:
@@ -145,6 +156,16 @@ def openvino_refilling(setup: Setup) -> Generate:
         return [each.m_generation_ids[0] for each in loaded.generate(inputs, [config] * len(inputs))]
 
     return generate
+
+
+def _llama_context(loaded: object, sequences: int, positions: int, threads: int) -> object:
+    import llama_cpp as llama
+
+    options = llama.llama_context_default_params()
+    options.n_seq_max = sequences
+    options.n_ctx = sequences * positions
+    options.n_threads = options.n_threads_batch = threads
+    return llama.llama_init_from_model(loaded, options)
 
 
 def llama_cpp(setup: Setup) -> Generate:
@@ -200,18 +221,15 @@ def llama_cpp(setup: Setup) -> Generate:
 
     def generate(job: Job) -> Prompts:
         length = len(job.prompts[0])
-        shape = len(job.prompts), length + job.count
+        longest = length + job.count
+        shape = len(job.prompts), -(-longest // 256) * 256
         if shape not in contexts:
-            options = llama.llama_context_default_params()
-            options.n_seq_max = shape[0]
-            options.n_ctx = shape[0] * -(-shape[1] // 256) * 256
-            options.n_threads = options.n_threads_batch = setup.threads
-            contexts[shape] = llama.llama_init_from_model(loaded, options)
+            contexts[shape] = _llama_context(loaded, *shape, setup.threads)
         context = contexts[shape]
         llama.llama_memory_clear(llama.llama_get_memory(context), False)
         steps = [step(context, job.prompts, 0, job.sampled)]
         if setup.speculates:
-            return [speculate(context, job.prompts[0] + steps[0], shape[1])[length:]]
+            return [speculate(context, job.prompts[0] + steps[0], longest)[length:]]
         while len(steps) < job.count:
             steps.append(step(context, [[token] for token in steps[-1]], length + len(steps) - 1, job.sampled))
         return [list(tokens) for tokens in zip(*steps, strict=True)]
@@ -219,16 +237,60 @@ def llama_cpp(setup: Setup) -> Generate:
     return generate
 
 
-def llama_cpp_scoring(setup: Setup) -> Callable[[Job], list[float]]:
-    """Rounds a float32 file to the type that `precision` names, and gives each prompt's summed log-probability."""
+def llama_cpp_placed(setup: Setup) -> Generate:
+    """Decodes one sequence greedily. A job with a prompt begins it, and one with none goes on.
+
+    Only a prompt's first tokens are computed. Their keys and values are repeated to its length.
+    """
     import llama_cpp as llama
     import numpy as np
 
-    rounded = f"{setup.model}.{setup.precision}"
-    options = llama.llama_model_quantize_default_params()
-    options.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{setup.precision}")
-    llama.llama_model_quantize(setup.model.encode(), rounded.encode(), options)
-    loaded = llama.Llama(rounded, n_ctx=512, n_threads=setup.threads, n_threads_batch=setup.threads, logits_all=True)
+    llama.llama_backend_init()
+    loaded = llama.llama_model_load_from_file(setup.model.encode(), llama.llama_model_default_params())
+    size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(loaded))
+    context = _llama_context(loaded, 1, llama.llama_model_n_ctx_train(loaded), setup.threads)
+    memory = llama.llama_get_memory(context)
+    tokens = []
+
+    def step(run: list[int]) -> int:
+        array = (llama.llama_token * len(run))(*run)
+        if llama.llama_decode(context, llama.llama_batch_get_one(array, len(run))):
+            raise RuntimeError("llama_decode failed")
+        logits = np.ctypeslib.as_array(llama.llama_get_logits_ith(context, -1), (size,))
+        token = int(logits.argmax())  # a NaN would be the largest
+        if not np.isfinite(logits[token]):
+            raise RuntimeError("the logits are not finite")
+        return token
+
+    def place(prompt: list[int]) -> None:
+        llama.llama_memory_clear(memory, False)
+        step(list(range(COMPUTED_TOKENS)))
+        saved = (ctypes.c_uint8 * llama.llama_state_seq_get_size(context, 0))()
+        llama.llama_state_seq_get_data(context, saved, len(saved), 0)
+        state = lengthened(bytes(saved), len(prompt) - 1)
+        pointer = ctypes.cast(state, ctypes.POINTER(ctypes.c_uint8))
+        if llama.llama_state_seq_set_data(context, pointer, len(state), 0) != len(state):
+            raise RuntimeError("llama.cpp refused the lengthened sequence")
+        tokens[:] = prompt
+
+    def generate(job: Job) -> Prompts:
+        if job.prompts:
+            place(job.prompts[0])
+        for _ in range(job.count):
+            tokens.append(step(tokens[-1:]))
+        assert llama.llama_memory_seq_pos_max(memory, 0) == len(tokens) - 2
+        return [tokens[-job.count :]]
+
+    return generate
+
+
+def llama_cpp_scoring(setup: Setup) -> Callable[[Job], list[float]]:
+    """Gives each prompt's summed log-probability."""
+    import llama_cpp as llama
+    import numpy as np
+
+    threads = {"n_threads": setup.threads, "n_threads_batch": setup.threads}
+    loaded = llama.Llama(setup.model, n_ctx=512, logits_all=True, **threads)
 
     def score(tokens: list[int]) -> float:
         loaded.reset()
