@@ -224,6 +224,16 @@ def test_a_cached_model_whose_listing_is_refused_says_so(hub_here, tmp_path, not
     assert f"({status}), so only the cached files" in notices[0]
 
 
+def test_an_edit_in_the_hubs_cache_changes_the_weights_identity(hub_here):
+    first = opened("owner/tiny")
+    before = first.weights_identity()
+    assert before is not None and opened("owner/tiny").weights_identity() == before
+    file = first.tensors["embedding.weight"].file.resolve()
+    file.chmod(0o600)
+    file.write_bytes(file.read_bytes()[:-1] + b"\1")
+    assert opened("owner/tiny").weights_identity() != before
+
+
 def test_models_in_subfolders(hub_here):
     first = make_tiny(hub_here.folder / "runs/small", seed=1)
     step = make_tiny(hub_here.folder / "checkpoint-500", seed=2, tokenizer=False)

@@ -19,7 +19,8 @@ from launcher.model.kernels.xla.calls import XlaKernels
 from launcher.runtime.process_group import ProcessGroup
 from tests.adapters import preflight_of, random_lora, save_adapter
 from tests.command import launch
-from tests.tiny import make_tiny
+from tests.opening import converted_here
+from tests.tiny import TOKENS, byte_tokenizer, make_tiny
 from tests.weights_cache import own_weights_cache
 
 
@@ -145,6 +146,23 @@ def test_the_identity_follows_the_files_the_config_and_the_adapter(tmp_path):
     save_adapter(adapter, random_lora(tiny, seed=2)[0])
     seen.append(identity(tiny, checkpoint=file, adapter=adapter))
     assert None not in seen and len(set(seen)) == len(seen)
+
+
+def test_the_identity_follows_the_tokenizers_size(tmp_path):
+    tiny = make_tiny(tmp_path, vocab=TOKENS + 8)
+    before = identity(tiny)
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["added"])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    assert identity(tiny) != before
+
+
+def test_the_identity_follows_the_order_of_shards(tmp_path):
+    run = converted_here(make_tiny(tmp_path / "tiny", "gptj", vocab=512), tmp_path / "run", "mtj", shards=2)
+    before = identity(run)
+    for old, new in [("shard_0", "spare"), ("shard_1", "shard_0"), ("spare", "shard_1")]:
+        (run / "step_0" / old).rename(run / "step_0" / new)
+    assert identity(run) != before
 
 
 def test_a_remote_file_has_an_identity_only_with_a_strong_tag(tmp_path, storage):
