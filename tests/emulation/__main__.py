@@ -1,8 +1,8 @@
 """`python -m tests.emulation PROCESSOR [pytest's options]` runs `checks.py` on one emulated processor.
 
 Each processor takes a process of its own, since the kernels' layout is fixed when they are imported. It needs LLVM's
-`llvm-mc` and `ld.lld`, and for x86 Bochs 3.0 or later with its `term` display, or for Arm `qemu-aarch64`. Debian 13's
-packages are llvm, lld, bochs, bochs-term and qemu-user.
+`llvm-mc` and `ld.lld`, and for x86 Bochs 3.1 with its debugger and `term` display, or for Arm `qemu-aarch64`.
+Debian's packages are llvm, lld, bochs, bochs-term and qemu-user; its Bochs 3.1 is in unstable.
 """
 
 import argparse
