@@ -15,9 +15,13 @@ class Storage:
         return self.bits / 8 + (2 / self.group if self.group else 0)
 
     @property
-    def largest(self) -> float:
-        """What a group's largest weight is scaled to: the most that is within a half of an integer, of either sign."""
-        return (1 << self.bits - 1) - 0.5
+    def lowest(self) -> int:
+        """The lowest integer, which a group's largest weight takes."""
+        return -(1 << self.bits - 1)
+
+    @property
+    def highest(self) -> int:
+        return -self.lowest - 1
 
     def padded_inputs(self, inputs: int) -> int:
         return inputs + -inputs % (self.group or 1)
@@ -34,6 +38,7 @@ STORAGES = {
     )
 }
 INT8 = STORAGES["int8"]
+INT4 = STORAGES["int4"]
 HALF_TYPES = ("bfloat16", "float16")
 TERMS = {"bfloat16": 3, "float16": 2}  # how many numbers of each 16-bit type hold a float32, to 24 and to 22 bits
 PRECISIONS = ("auto", "bfloat16", "float16", "int8", "int4")

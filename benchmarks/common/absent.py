@@ -9,6 +9,7 @@ import jax
 import ml_dtypes
 import numpy as np
 
+from benchmarks.common.random_models import as_if_calibrated
 from launcher.checkpoints.tensor import sliceable
 from launcher.engine.executor import Executor
 from launcher.engine.programs import ProgramRunner
@@ -84,8 +85,10 @@ def absent_executor(
         for name, each in spec.tensors().items()
     }
     kernels = _HollowKernels(Arithmetic(precision=precision, cudnn_head_dim=cudnn_head_dim))
-    loader = WeightLoader(spec, tensors, precision, _HollowPlacement(mesh.shape[MODEL]), kernels, ProcessGroup())
-    executor = Executor(Transformer(spec, kernels), loader.load(lambda _: None), mesh, spec.vocab_size)
+    placement = _HollowPlacement(mesh.shape[MODEL])
+    loader = WeightLoader(spec, tensors, precision, placement, kernels, ProcessGroup())
+    weights = as_if_calibrated(loader.load(lambda _: None), placement)
+    executor = Executor(Transformer(spec, kernels), weights, mesh, spec.vocab_size)
     executor.programs = _UnrunPrograms(mesh, build)
     return executor
 

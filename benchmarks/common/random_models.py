@@ -16,7 +16,6 @@ from launcher.checkpoints.writers.huggingface import huggingface_tensors
 from launcher.config.dialects import bundled_configs, read_config
 from launcher.config.huggingface import huggingface_values
 from launcher.devices.device import Device
-from launcher.engine.startup import load_model
 from launcher.mesh.fit import fitting_plan
 from launcher.mesh.memory import Footprint
 from launcher.mesh.planner import Demand, Plan
@@ -64,14 +63,32 @@ def loaded(spec: ModelSpec, tensors: Mapping[str, Tensor], precision: str, devic
     plan = plan_for(spec, tensors, precision, device, work)
     group = ProcessGroup()
     vocabulary = Vocabulary(spec.vocab_size, spec.vocab_size, (), None)
-    return load_model(
-        plan,
-        start_devices(plan.devices, plan.largest_need(work), group),
-        tensors,
-        vocabulary,
-        SamplingDefaults(),
-        group,
-    )
+    devices = start_devices(plan.devices, plan.largest_need(work), group)
+    # These import JAX, which must wait for its settings.
+    from launcher.engine.loading import ModelLoader
+    from launcher.loader.placement import Placement
+
+    loader = ModelLoader(plan, devices, tensors, vocabulary, group)
+    weights, bytes_by_type = loader.plain()
+    weights = as_if_calibrated(weights, Placement(loader.mesh))
+    return loader.model((weights, bytes_by_type), SamplingDefaults())
+
+
+def as_if_calibrated(weights: Any, placement: Any) -> Any:
+    """Integer weights in the form that calibration leaves, which sets their speed. It would take minutes."""
+    import jax
+
+    from launcher.model.weights import is_linear
+
+    def changed(part: Any) -> Any:
+        if not (is_linear(part) and part.storage.group):
+            return part
+        neutral = np.zeros(part.inputs, np.float32), np.ones(part.inputs, np.float32), np.float32([np.inf])
+        mean, scale, limit = placement.place(lambda _: neutral)
+        own_scale = scale if part.input_scale is None else part.input_scale
+        return replace(part, input_mean=mean, input_scale=own_scale, narrow_limit=limit)
+
+    return jax.tree.map(changed, weights, is_leaf=is_linear)
 
 
 def decode_bytes(model: Any, length: int) -> int:

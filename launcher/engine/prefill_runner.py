@@ -1,6 +1,6 @@
 """Runs inputs through the layers and gives their hidden states and logits. Nothing is sampled."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -75,7 +75,7 @@ class PrefillRunner:
         self._layer = Program("layer", self._transformer.run_layers, (WEIGHTS, CACHE, ROWS, ROWS), (CACHE, ROWS), (1,))
         self._final_norm = Program("final_norm", self._normalized, (WEIGHTS, ROWS, ROWS, ROWS), ROWS)
         self._logits = Program("logit_block", self._logits_of, (WEIGHTS, ROWS, ROWS, ROWS), ROWS)
-        self._gather = Program("gather", _from_every_replica, (ROWS,), WHOLE)
+        self._gather = Program("gather", from_every_replica, (ROWS,), WHOLE)
 
     def steps(self, inputs: Iterable[Input]) -> Iterator[PrefillStep]:
         is_dynamic = self.executor.kernels.is_dynamic
@@ -96,19 +96,11 @@ class PrefillRunner:
 
     def hidden_states(self, step: PrefillStep) -> Iterator[Array]:
         """Each layer's input, and then `last_hidden_states`. Every row's output must be needed, or rows would move."""
-        programs = self.executor.programs
-        weights = self.executor.weights
-        batch = step.batch
-        sizes = self._shape, batch.shape, len(batch.tokens)
-        tables = replace(weights, layers=[], final_norm=None, head=None)
-        x, context = programs.run(self._embed, (), sizes, tables, batch)
-        for index, window in enumerate(self.executor.spec.windows):
+        x, context = self._embedded(step)
+        for index in range(self.executor.spec.layers):
             yield x
-            span = slice(index, index + 1)
-            kind = jax.tree.structure(weights.layers[index])  # it holds each matrix's storage
-            arguments = weights.layers[span], self._cache[span], x, context
-            self._cache[span], x = programs.run(self._layer, ((window,),), (sizes, kind), *arguments)
-        yield self._normalize(x, batch)
+            x = self._run_layer(self._layer, index, x, context, step)
+        yield self._normalize(x, step.batch)
 
     def logits(self, hidden: Array, block: slice, counts: np.ndarray) -> Array:
         """The logits of one of a step's `logit_blocks`, on the devices, with the vocabulary's padding."""
@@ -122,6 +114,24 @@ class PrefillRunner:
         if self.executor.programs.several_hosts:
             outputs = self.executor.programs.run(self._gather, (), (outputs.shape, outputs.dtype), outputs)
         return np.asarray(outputs).reshape(self._replicas, -1, *outputs.shape[1:])
+
+    def _embedded(self, step: PrefillStep) -> Any:
+        """The first layer's input, and the step's context."""
+        tables = replace(self.executor.weights, layers=[], final_norm=None, head=None)
+        return self.executor.programs.run(self._embed, (), self._sizes(step), tables, step.batch)
+
+    def _run_layer(self, program: Program, index: int, x: Array, context: Any, step: PrefillStep) -> Any:
+        """What a program that takes one layer, as `Transformer.run_layers` does, gives beside the cache."""
+        span = slice(index, index + 1)
+        layers = self.executor.weights.layers[span]
+        sizes = self._sizes(step), jax.tree.structure(layers)  # which holds each matrix's storage
+        arguments = layers, self._cache[span], x, context
+        windows = self.executor.spec.windows[span]
+        self._cache[span], output = self.executor.programs.run(program, (windows,), sizes, *arguments)
+        return output
+
+    def _sizes(self, step: PrefillStep) -> Hashable:
+        return self._shape, step.batch.shape, len(step.batch.tokens)
 
     def _normalize(self, x: Array, batch: Batch) -> Array:
         arguments = self.executor.weights.final_norm, x, batch.logits_indices, batch.num_logits
@@ -139,5 +149,5 @@ class PrefillRunner:
         return self._transformer.logits(None, head, block, count)
 
 
-def _from_every_replica(rows: Array) -> Any:
+def from_every_replica(rows: Array) -> Any:
     return jax.lax.all_gather(rows, DATA, tiled=True)

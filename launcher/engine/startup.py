@@ -1,17 +1,13 @@
 """From checked options to a loaded model. Importing this module does not import JAX."""
 
-import contextlib
 import logging
 import socket
 import time
-from collections import Counter
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 from launcher.checkpoints.identity import files_digest, values_digest
-from launcher.checkpoints.tensor import Tensor
 from launcher.devices.device import Device, summarize
 from launcher.errors import InputError, Option, Part, brief
 from launcher.mesh.fit import fitting_plan
@@ -20,12 +16,10 @@ from launcher.mesh.shapes import Work
 from launcher.preflight.admission import on_free_devices, plan_run
 from launcher.preflight.stages import Preflight
 from launcher.runtime.devices import start_devices
-from launcher.runtime.kernels import choose_kernels, uses_cpu_kernels
 from launcher.runtime.lifetime import RUNTIME
 from launcher.runtime.process_group import ProcessGroup
-from launcher.sampling_params import SamplingDefaults
-from launcher.tokenizer.vocabulary import Vocabulary
 from launcher.util.cache import fingerprint
+from launcher.util.progress import Progress, silently
 from launcher.util.sizes import format_bytes
 
 if TYPE_CHECKING:
@@ -35,19 +29,12 @@ log = logging.getLogger(__name__)
 
 _OR_ALONE: tuple[Part, ...] = ("or add ", Option("processes", 1), " to run each alone.")
 
-Progress = Callable[[str], AbstractContextManager[Callable[[float], None]]]
-WeightsIdentity = Callable[[], str | None]  # `Preflight.weights_identity`
-
-
-def _silently(_stage: str) -> AbstractContextManager[Callable[[float], None]]:
-    return contextlib.nullcontext(lambda _: None)
-
 
 def start_model(
     preflight: Preflight,
     work: Work | None = None,
     identity: object = None,
-    progress: Progress = _silently,
+    progress: Progress = silently,
     options: Mapping[str, Any] | None = None,
 ) -> "Model":
     """`identity` stands for the work itself, which the processes of one run must share.
@@ -55,10 +42,7 @@ def start_model(
     `options` are the user's for generating, so that the run can say which of the model's own it takes.
     """
     plan, devices, group = start_run(preflight, work, identity, options)
-    vocabulary, defaults = preflight.vocabulary, preflight.sampling_defaults
-    return load_model(
-        plan, devices, preflight.tensors, vocabulary, defaults, group, progress, preflight.weights_identity
-    )
+    return _load_model(preflight, plan, devices, group, progress)
 
 
 def start_models(
@@ -66,16 +50,13 @@ def start_models(
 ) -> list["Model"]:
     """The model at each precision, on one mesh. The preflight's footprint must count them all."""
     plan, devices, group = start_run(preflight, work, identity)
-    vocabulary, defaults = preflight.vocabulary, preflight.sampling_defaults
     models = []
     for precision in precisions:
         footprint = plan.demand.footprint.at_precision(precision)
         own = replace(plan, demand=replace(plan.demand, footprint=footprint))
         if precision != preflight.run.precision:
             _check_numbers(own, devices, group)
-        model = load_model(
-            own, devices, preflight.tensors, vocabulary, defaults, group, progress, preflight.weights_identity
-        )
+        model = _load_model(preflight, own, devices, group, progress)
         model.plan = plan  # the one that has room for all
         models.append(model)
     return models
@@ -104,72 +85,25 @@ def _check_numbers(plan: Plan, devices: list[Any], group: ProcessGroup) -> None:
         require_right_numbers(plan, devices, group)
 
 
-def load_model(
-    plan: Plan,
-    devices: list[Any],
-    tensors: Mapping[str, Tensor],
-    vocabulary: Vocabulary,
-    defaults: SamplingDefaults,
-    group: ProcessGroup,
-    progress: Progress = _silently,
-    weights_identity: WeightsIdentity | None = None,
+def _load_model(
+    preflight: Preflight, plan: Plan, devices: list[Any], group: ProcessGroup, progress: Progress
 ) -> "Model":
-    """`devices` are JAX's own objects for the plan's. Rounded weights are cached only with a `weights_identity`."""
-    footprint = plan.demand.footprint
+    """`devices` are JAX's own objects for the plan's."""
     started = time.perf_counter()
-    with progress("loading") as report:
-        model, bytes_by_type = build_model(
-            plan, devices, tensors, vocabulary, defaults, group, report, weights_identity
-        )
+    from launcher.engine.loading import ModelLoader
+
+    footprint = plan.demand.footprint
+    loader = ModelLoader(plan, devices, preflight.tensors, preflight.vocabulary, group, progress)
+    with RUNTIME.in_use():
+        loaded = loader.cached(preflight.weights_identity()) if footprint.is_integer else loader.plain()
+        model = loader.model(loaded, preflight.sampling_defaults)
+    _, bytes_by_type = loaded
     stored = ", ".join(f"{format_bytes(count)} as {name}" for name, count in bytes_by_type.most_common())
     change = "unchanged" if footprint.precision == "auto" else "rounded"
-    operand_type = "float32" if uses_cpu_kernels(plan.platform) else model.executor.kernels.cache_type
-    arithmetic = "" if footprint.is_integer else f"; {operand_type} arithmetic"
+    arithmetic = "" if footprint.is_integer else f"; {model.executor.kernels.operand_type} arithmetic"
     log.info("precision: %s (weights %s, %s%s)", footprint.precision, change, stored, arithmetic)
     log.info("loaded in %.1f s", time.perf_counter() - started)
     return model
-
-
-def build_model(
-    plan: Plan,
-    devices: list[Any],
-    tensors: Mapping[str, Tensor],
-    vocabulary: Vocabulary,
-    defaults: SamplingDefaults,
-    group: ProcessGroup,
-    report: Callable[[float], None],
-    weights_identity: WeightsIdentity | None = None,
-) -> tuple["Model", Counter[str]]:
-    """The loaded model, and the bytes of its matrices by type. Without a `weights_identity`, it logs nothing."""
-    from launcher.engine.executor import Executor
-    from launcher.engine.model import Model
-    from launcher.loader.placement import Placement
-    from launcher.loader.rounded_cache import Loaded, RoundedCache
-    from launcher.loader.weights import WeightLoader
-    from launcher.model.transformer import Transformer
-    from launcher.runtime.device_mesh import device_mesh
-
-    spec = plan.demand.footprint.spec
-    precision = plan.demand.footprint.precision
-    mesh = device_mesh(devices, plan.mesh)
-    with RUNTIME.in_use():
-        kernels = choose_kernels(mesh.local_devices[0], precision)
-        RUNTIME.close_before_exit()
-        placement = Placement(mesh)
-
-        def from_checkpoint() -> Loaded:
-            """Reads the floats, and rounds them if the precision says so. A hit in the cache skips all of this."""
-            loader = WeightLoader(spec, tensors, precision, placement, kernels, group)
-            weights = loader.load(report)
-            return weights, loader.bytes_by_type
-
-        if weights_identity and plan.demand.footprint.is_integer:
-            cache = RoundedCache(weights_identity(), precision, placement, kernels, group)
-            weights, bytes_by_type = cache.load_or_round(from_checkpoint, report)
-        else:
-            weights, bytes_by_type = from_checkpoint()
-        executor = Executor(Transformer(spec, kernels), weights, mesh, vocabulary.real_size)
-    return Model(executor, plan, vocabulary, defaults, bytes_by_type.total(), group), bytes_by_type
 
 
 def _announce(preflight: Preflight, plan: Plan, options: Mapping[str, Any]) -> None:

@@ -14,17 +14,22 @@ import numpy as np
 from launcher.checkpoints.computed import row_runs
 from launcher.checkpoints.keeping import keeping_reads
 from launcher.checkpoints.tensor import Piece, Tensor, rounded
+from launcher.loader.calibrated import CalibratedRounding
 from launcher.loader.pipeline import Pipeline
 from launcher.loader.placement import Placement, Tree
 from launcher.loader.precision import as_exact_type, best_type, exact_types, floating_type
 from launcher.loader.quantization import quantize_embedding, quantize_linear
+from launcher.loader.statistics import InputStatistics
 from launcher.mesh.axes import MESH_AXIS, shard_size, shard_slice
 from launcher.model.kernels import Kernels
 from launcher.model.weights import Embedding, Linear
 from launcher.runtime.process_group import ProcessGroup
 from launcher.spec import Axis, ModelSpec, TensorSpec
 from launcher.storage import STORAGES, Storage, asked_storage
+from launcher.util.copying import join_pieces
 from launcher.util.threads import map_in_threads
+
+Statistics = Mapping[tuple[str, int], InputStatistics]  # by a matrix's first name and its shard
 
 
 @dataclass(frozen=True)
@@ -47,18 +52,24 @@ class MatrixLoader:
     kernels: Kernels
     group: ProcessGroup
     pipeline: Pipeline
+    statistics: Statistics  # of the inputs of the matrices that are rounded by them
+    started: dict[str, Future[Any]] = field(default_factory=dict)  # each matrix so far, by its first name
     sizes: list[Counter[str]] = field(default_factory=list)  # of each matrix so far, in bytes by type
 
     def linear(self, *names: str) -> Future[Linear]:
         """The named matrices side by side, with their biases."""
 
-        def finish(block: Linear, storage: Storage) -> Linear:
+        def finish(block: Linear, storage: Storage, statistics: InputStatistics | None) -> Linear:
+            if statistics:
+                return CalibratedRounding(block, statistics, self.kernels).linear(storage)
             return quantize_linear(block, storage, self.kernels) if storage.group else block
 
         return self._submit(names, names, finish)
 
     def embedding(self, name: str, biases: Sequence[str] = ()) -> Future[Embedding]:
-        def finish(block: Linear, storage: Storage) -> Embedding:
+        def finish(block: Linear, storage: Storage, statistics: InputStatistics | None) -> Embedding:
+            if statistics:
+                return CalibratedRounding(block, statistics, self.kernels).head(self.precision)
             return quantize_embedding(block, self.kernels) if storage.group else Embedding(block)
 
         return self._submit([name], biases, finish)
@@ -68,7 +79,10 @@ class MatrixLoader:
         return self.spec.tensors()
 
     def _submit(
-        self, names: Sequence[str], biases: Sequence[str], finish: Callable[[Linear, Storage], Tree]
+        self,
+        names: Sequence[str],
+        biases: Sequence[str],
+        finish: Callable[[Linear, Storage, InputStatistics | None], Tree],
     ) -> Future[Tree]:
         """The named matrices on the mesh. `finish` takes a shard's block, in a floating type, to its final form."""
         asked = asked_storage(self.precision, self._axes(names[0]))
@@ -88,14 +102,22 @@ class MatrixLoader:
 
         def place(stored: _Stored, storage: Storage) -> Tree:
             def make(shard: int) -> Tree:
-                return finish(self._block(names, stored.pieces[shard], stored.biases[shard], storage), storage)
+                statistics = self.statistics.get((names[0], shard))
+                block = self._block(names, stored.pieces[shard], stored.biases[shard], storage, bool(statistics))
+                return finish(block, storage, statistics)
 
             return self.placement.place(make)
 
-        return self.pipeline.submit(count, read, agree, place)
+        self.started[names[0]] = self.pipeline.submit(count, read, agree, place)
+        return self.started[names[0]]
 
-    def _block(self, names: Sequence[str], pieces: Iterable[Piece], bias: Any, storage: Storage) -> Linear:
-        """A shard's block in the kernels' layout: in the storage's type, or for integers in the checkpoint's."""
+    def _block(
+        self, names: Sequence[str], pieces: Iterable[Piece], bias: Any, storage: Storage, is_plain: bool
+    ) -> Linear:
+        """A shard's block, as a plain array or in the kernels' layout.
+
+        It is in the storage's type, or for integers in the checkpoint's.
+        """
         axes = self._axes(names[0])
         inputs = shard_size(self.spec, axes[0], self.placement.shards)
         outputs = sum(map(self._columns, names))
@@ -111,8 +133,11 @@ class MatrixLoader:
         # Threads need small pieces to share, even where there is nothing to convert.
         cut = _cut(pieces, whole_type=dtype if threads == 1 else None)
         own = map_in_threads(converted, cut, threads)
-        weight = self.kernels.pack(own, inputs, outputs, np.dtype(dtype), kept=not storage.group)
-        return Linear(weight, bias, outputs, STORAGES[dtype])
+        if is_plain:
+            weight = join_pieces(own, (inputs, outputs), np.dtype(dtype), threads)
+        else:
+            weight = self.kernels.pack(own, inputs, outputs, np.dtype(dtype), kept=not storage.group)
+        return Linear(weight, bias, inputs, outputs, STORAGES[dtype])
 
     def _read_pieces(self, names: Sequence[str], shard: int) -> Iterator[Piece]:
         """A shard's part of the matrices, each piece with its place in their block."""

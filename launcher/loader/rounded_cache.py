@@ -16,14 +16,13 @@ import jax
 import numpy as np
 
 from launcher.loader.placement import Placement
-from launcher.loader.quantization import quantize_linear
 from launcher.loader.tree_structure import build_tree, describe_tree
 from launcher.model.kernels import Kernels
-from launcher.model.weights import Linear, Weights
+from launcher.model.weights import Weights, linears_in
 from launcher.runtime.process_group import ProcessGroup
-from launcher.storage import STORAGES, Storage
 from launcher.util.cache import fingerprint, source_digest
 from launcher.util.large_cache import Bytes, LargeEntry, MappedEntry, NotStored, gigabytes_setting
+from launcher.util.progress import Progress, Report
 from launcher.util.sizes import round_up
 
 log = logging.getLogger(__name__)
@@ -55,9 +54,10 @@ class RoundedCache:
             key = fingerprint(identity, precision, shards, kernels.layout, source)
             self._entry = LargeEntry("weights", f"{precision}-{key}", most_bytes)
 
-    def load_or_round(self, round_weights: Callable[[], Loaded], report: Callable[[float], None]) -> Loaded:
+    def load_or_round(self, round_weights: Callable[[], Loaded], progress: Progress) -> Loaded:
         """The cached weights if every process has its part of one rounding, or else new ones, which it stores."""
-        loaded = self._load(report)
+        with progress("loading") as report:
+            loaded = self._load(report)
         if loaded is None:
             # Two roundings may differ in their last bits, so each has a name, and their shards are never mixed.
             rounding = self._group.broadcast(uuid.uuid4().hex)
@@ -65,7 +65,7 @@ class RoundedCache:
             self._store(loaded, rounding)
         return loaded
 
-    def _load(self, report: Callable[[float], None]) -> Loaded | None:
+    def _load(self, report: Report) -> Loaded | None:
         is_on_cpu = all(device.platform == "cpu" for own in self._placement.own.values() for device in own)
         mapped = self._entry.map(stays_resident=is_on_cpu) if self._entry else None
         header = _header_of(mapped) if mapped else {}
@@ -78,9 +78,8 @@ class RoundedCache:
             mapped.release()
             report(number / len(header["arrays"]))
         weights: Weights = build_tree(header["structure"], arrays)
-        parts = jax.tree.leaves(weights, is_leaf=lambda part: isinstance(part, Linear))
-        for storage in {part.storage for part in parts if isinstance(part, Linear)}:
-            _prepare(self._kernels, storage)
+        for storage in {linear.storage for linear in linears_in(weights)}:
+            self._kernels.prepare(storage)
         log.info("took the rounded weights from %s", self._entry.path)
         return weights, Counter(header["bytes_by_type"])
 
@@ -137,12 +136,3 @@ def _content(blocks: list[jax.Array], header: bytes) -> Iterator[Bytes]:
 def _header_of(mapped: MappedEntry) -> dict[str, Any]:
     length = int.from_bytes(mapped.content[-_LENGTH_BYTES:], "little")
     return dict(json.loads(bytes(mapped.content[-_LENGTH_BYTES - length : -_LENGTH_BYTES])))
-
-
-def _prepare(kernels: Kernels, storage: Storage) -> None:
-    """Has the kernels load their code for a storage, as they do when they make a matrix of it."""
-    floats = STORAGES["float32"] if storage.group else storage
-    matrix = kernels.pack([], storage.padded_inputs(1), 1, np.dtype(floats.name), kept=not storage.group)
-    if storage.group:
-        no_bias: Any = np.zeros(kernels.padded_outputs(1), np.float32)
-        quantize_linear(Linear(matrix, no_bias, 1, floats), storage, kernels)

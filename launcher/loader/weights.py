@@ -11,14 +11,14 @@ import numpy as np
 from launcher.checkpoints.checksum import checks_deferred
 from launcher.checkpoints.keeping import keeping_reads
 from launcher.checkpoints.tensor import Tensor, same_values
-from launcher.loader.matrices import MatrixLoader
+from launcher.loader.matrices import MatrixLoader, Statistics
 from launcher.loader.pipeline import Pipeline
 from launcher.loader.placement import Placement
 from launcher.mesh.axes import shard_slice
 from launcher.mesh.memory import most_weights_loading
 from launcher.model.assembly import QKV, WeightAssembler
 from launcher.model.kernels import Kernels
-from launcher.model.weights import Weights
+from launcher.model.weights import Embedding, Weights
 from launcher.runtime.process_group import ProcessGroup
 from launcher.spec import ModelSpec
 
@@ -36,6 +36,7 @@ class WeightLoader(WeightAssembler):
         placement: Placement,
         kernels: Kernels,
         group: ProcessGroup,
+        statistics: Statistics | None = None,
     ) -> None:
         super().__init__(spec, tensors)
         self._tensors = tensors
@@ -43,12 +44,20 @@ class WeightLoader(WeightAssembler):
         self._group = group
         self._kernels = kernels
         self._pipeline = Pipeline(max(_FEWEST_MATRICES_AT_ONCE, kernels.loading_threads), most_weights_loading(spec))
-        self._matrices = MatrixLoader(spec, tensors, precision, placement, kernels, group, self._pipeline)
+        self._matrices = MatrixLoader(
+            spec, tensors, precision, placement, kernels, group, self._pipeline, statistics or {}
+        )
 
     @property
     def bytes_by_type(self) -> Counter[str]:
         """The size of the matrices in one replica of the model."""
         return sum(self._matrices.sizes, Counter())
+
+    @property
+    def names(self) -> dict[int, str]:
+        """Once they are loaded, the name of each matrix, by the `id` of its `Linear`."""
+        loaded = {name: future.result() for name, future in self._matrices.started.items()}
+        return {id(each.linear if isinstance(each, Embedding) else each): name for name, each in loaded.items()}
 
     def load(self, on_progress: Callable[[float], None]) -> Weights:
         with checks_deferred(), self._pipeline:

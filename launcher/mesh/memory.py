@@ -9,9 +9,10 @@ from functools import cached_property
 from launcher.devices.cpu import usable_cores
 from launcher.devices.device import Device, Platform
 from launcher.mesh.axes import heads_per_shard, shard_size
+from launcher.mesh.calibration import CalibrationSize
 from launcher.mesh.shapes import LOGIT_ROWS, PAGE, StepShape, WorkShape
 from launcher.spec import Axis, ModelSpec
-from launcher.storage import INT8, asked_storage
+from launcher.storage import INT4, INT8, asked_storage
 from launcher.util.sizes import round_up
 
 FLOAT32 = 4
@@ -76,6 +77,14 @@ class Footprint:
     def as_int8(self) -> "Footprint":
         return self.at_precision("int8")
 
+    def layer_weights(self, shards: int) -> int:
+        """The number of weights in the layers' matrices, on each of `shards` devices."""
+        total = 0
+        for (axes, _), count in self._groups.items():
+            if len(axes) > 1 and asked_storage("int4", axes) == INT4:
+                total += count * math.prod(shard_size(self.spec, axis, shards) for axis in axes)
+        return total
+
     @property
     def cache_item_bytes(self) -> int:
         return FLOAT32 if self.precision == "auto" else 2
@@ -123,6 +132,8 @@ class Footprint:
     def host_peak_while_loading(self) -> int:
         """The most that the host holds while loading, beside any weights that stay in its memory."""
         in_hand = _LOADING_BYTES * most_weights_loading(self.spec)
+        if self.is_integer:
+            in_hand += CalibrationSize.of(self.spec, 1).covariance_bytes
         return RUNTIME_BYTES["cpu"] + in_hand + _LOADING_THREAD_BYTES * usable_cores()
 
 

@@ -13,6 +13,7 @@ from launcher.mesh.axes import MeshShape
 from launcher.mesh.memory import Footprint, Memory, runtime_bytes
 from launcher.mesh.shapes import ACCELERATOR_PREFILL_ROWS, FEWEST_PREFILL_ROWS, PREFILL_ROWS, Work, WorkShape
 from launcher.mesh.timing import StepTime, step_time
+from launcher.storage import INT4, INT8
 from launcher.util.sizes import ceil_div, format_bytes
 
 # Sequences at once on each replica. Past these, a step is bound by arithmetic.
@@ -69,18 +70,28 @@ class Plan:
     @cached_property
     def draft_model_bytes(self) -> int:
         """The bytes set aside for speculation's draft model, or 0 if it would take over half of what is left."""
-        footprint = self.demand.footprint
         work = self.demand.work
-        shards = self.mesh.model
-        spec = footprint.spec
-        only_looked_up = 0 if spec.tied_head else 2 * spec.width * spec.vocab_size // shards  # in 16 bits, at least
-        read_in_a_step = footprint.weights(shards) - only_looked_up
-        if self.platform != "cpu" or footprint.is_integer or read_in_a_step < _WORTH_A_DRAFT_MODEL:
+        wanted = self._worthwhile_draft_bytes() if self.platform == "cpu" else 0
+        if not wanted:
             return 0
-        wanted = footprint.as_int8.weights(shards)
         shape = self._shape_within(work, self.budget)
         left = self.budget - self.memory(shape, work.scoring).total
         return wanted if 2 * wanted <= left else 0
+
+    def _worthwhile_draft_bytes(self) -> int:
+        """The size of a draft model, or 0 if it would spare a step too little reading."""
+        footprint = self.demand.footprint
+        shards = self.mesh.model
+        spec = footprint.spec
+        if footprint.precision == "int4":
+            return 0
+        if footprint.precision == "int8":  # only the layers are copied
+            weights = footprint.layer_weights(shards)
+            spared = weights * (INT8.bytes_per_weight - INT4.bytes_per_weight)
+            return int(weights * INT4.bytes_per_weight) if spared >= _WORTH_A_DRAFT_MODEL else 0
+        only_looked_up = 0 if spec.tied_head else 2 * spec.width * spec.vocab_size // shards  # in 16 bits, at least
+        read_in_a_step = footprint.weights(shards) - only_looked_up
+        return footprint.as_int8.weights(shards) if read_in_a_step >= _WORTH_A_DRAFT_MODEL else 0
 
     def fitted_shape(self, work: Work) -> WorkShape:
         """The step of the ladder for this work, made smaller if memory is short. Even the least may not fit."""

@@ -56,7 +56,7 @@ class Transformer:
 
         With dynamic kernels these are all the layers, and the output's first rows are those of `logits_indices`.
         """
-        block = jax.jit(self._block, static_argnames=("window", "drops_rows"))  # traced once for each kind of layer
+        block = jax.jit(self.block, static_argnames=("window", "drops_rows"))  # traced once for each kind of layer
         updated: KVCache = []
         for index, layer in enumerate(layers):
             drops_rows = self.kernels.is_dynamic and index == len(layers) - 1
@@ -64,48 +64,7 @@ class Transformer:
             updated.append(layer_cache)
         return updated, x
 
-    def rows_for_logits(self, x: Array, logits_indices: Array, count: int) -> Array:
-        """Of the last layer's output, the first `count` rows whose logits are needed."""
-        return x[:count] if self.kernels.is_dynamic else x[logits_indices[:count]]
-
-    @jax.named_scope("head")
-    def logits(self, norm: LayerNorm | None, head: Embedding, hidden: Array, num_tokens: Array) -> Array:
-        """Logits [rows, vocab_size and some padding], whole on every device of the model axis."""
-        x = self.normalize(hidden, norm, num_tokens)
-        if head.mean is None or head.std is None:
-            logits = self.kernels.linear(x, head.linear, num_tokens)
-        else:
-            common = self.kernels.linear(x, head.mean, num_tokens)
-            logits = self.kernels.linear(x * head.std, head.linear, num_tokens, residual=common)
-        return jax.lax.all_gather(logits, MODEL, axis=1, tiled=True) if _is_sharded() else logits
-
-    def normalize(self, x: Array, norm: LayerNorm | None, num_tokens: Array) -> Array:
-        return x if norm is None else self.kernels.normalize(x, norm, self.spec.norm_epsilon, num_tokens)
-
-    @jax.named_scope("embed")
-    def _embed(self, weights: Weights, batch: Batch) -> Array:
-        owner, column = jnp.divmod(batch.tokens, weights.embedding.linear.outputs)
-        x = self._look_up(weights.embedding, column)
-        if _is_sharded():
-            is_own = owner == jax.lax.axis_index(MODEL)
-            x = _all_reduce(jnp.where(is_own[:, None], x, 0))
-        if weights.embedding_bias is not None:
-            x += weights.embedding_bias
-        if weights.soft_prompt is not None:
-            is_virtual = batch.positions < self.spec.virtual_tokens
-            virtual = jnp.take(weights.soft_prompt, batch.positions, axis=1, mode="clip").T
-            x = jnp.where(is_virtual[:, None], virtual, x)
-        if weights.positions is not None:
-            x += self._look_up(weights.positions, batch.positions)
-        return x
-
-    def _look_up(self, table: Embedding, columns: Array) -> Array:
-        x = self.kernels.look_up(table.linear, columns)[:, : self.spec.width]
-        if table.mean is None or table.std is None:
-            return x
-        return x * table.std + self.kernels.look_up(table.mean, jnp.zeros(1, jnp.int32))
-
-    def _block(
+    def block(
         self,
         x: Array,
         layer: Layer,
@@ -114,6 +73,7 @@ class Transformer:
         window: int | None,
         drops_rows: bool,
     ) -> tuple[Array, LayerCache | None]:
+        """One layer's output, and its cache."""
         # Once the last keys and values are stored, only the rows whose logits are needed must go on.
         kept = context.logits_indices if drops_rows else slice(None)
         num_kept = context.num_logits if drops_rows else context.num_tokens
@@ -142,6 +102,44 @@ class Transformer:
             x = _all_reduce(residual)
             residual = self._add_mlp(_on_first_shard(x), x, mlp, num_kept)
         return _all_reduce(residual), cache
+
+    def rows_for_logits(self, x: Array, logits_indices: Array, count: int) -> Array:
+        """Of the last layer's output, the first `count` rows whose logits are needed."""
+        return x[:count] if self.kernels.is_dynamic else x[logits_indices[:count]]
+
+    @jax.named_scope("head")
+    def logits(self, norm: LayerNorm | None, head: Embedding, hidden: Array, num_tokens: Array) -> Array:
+        """Logits [rows, vocab_size and some padding], whole on every device of the model axis."""
+        x = self.normalize(hidden, norm, num_tokens)
+        common = None if head.mean is None else self.kernels.linear(x, head.mean, num_tokens)
+        logits = self.kernels.linear(x, head.linear, num_tokens, residual=common)
+        return jax.lax.all_gather(logits, MODEL, axis=1, tiled=True) if _is_sharded() else logits
+
+    def normalize(self, x: Array, norm: LayerNorm | None, num_tokens: Array) -> Array:
+        return x if norm is None else self.kernels.normalize(x, norm, self.spec.norm_epsilon, num_tokens)
+
+    @jax.named_scope("embed")
+    def _embed(self, weights: Weights, batch: Batch) -> Array:
+        owner, column = jnp.divmod(batch.tokens, weights.embedding.linear.outputs)
+        x = self._look_up(weights.embedding, column)
+        if _is_sharded():
+            is_own = owner == jax.lax.axis_index(MODEL)
+            x = _all_reduce(jnp.where(is_own[:, None], x, 0))
+        if weights.embedding_bias is not None:
+            x += weights.embedding_bias
+        if weights.soft_prompt is not None:
+            is_virtual = batch.positions < self.spec.virtual_tokens
+            virtual = jnp.take(weights.soft_prompt, batch.positions, axis=1, mode="clip").T
+            x = jnp.where(is_virtual[:, None], virtual, x)
+        if weights.positions is not None:
+            x += self._look_up(weights.positions, batch.positions)
+        return x
+
+    def _look_up(self, table: Embedding, columns: Array) -> Array:
+        x = self.kernels.look_up(table.linear, columns)
+        if table.mean is None or table.linear.input_scale is None:
+            return x
+        return x * table.linear.input_scale + self.kernels.look_up(table.mean, jnp.zeros(1, jnp.int32))
 
     @jax.named_scope("attention")
     def _attend(

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax
 from jax import Array
 from jax.tree_util import register_dataclass
 
@@ -12,20 +13,26 @@ from launcher.storage import Storage
 @register_dataclass
 @dataclass(frozen=True)
 class Linear:
+    """((x - input_mean) * input_scale) @ weight + bias. Only a matrix of integers has the first two."""
+
     weight: Any  # [inputs, outputs] in the kernels' own layout: one array or several
     bias: Array  # float32, padded as the kernels pad the outputs
+    inputs: int = field(metadata={"static": True})
     outputs: int = field(metadata={"static": True})
     storage: Storage = field(metadata={"static": True})
+    input_mean: Array | None = None  # [inputs]
+    input_scale: Array | None = None  # [inputs]
+    # [1]: the largest sum of squares of a row of scaled inputs that 8 bits serve. With none, every row needs more.
+    narrow_limit: Array | None = None
 
 
 @register_dataclass
 @dataclass(frozen=True)
 class Embedding:
-    """A matrix [width, entries], which is `mean + std * linear` where those two are given."""
+    """A matrix [width, entries]. With a mean, it is `mean + linear.input_scale * linear.weight`."""
 
     linear: Linear
     mean: Linear | None = None  # [width, 1]
-    std: Array | None = None  # [width]
 
 
 @register_dataclass
@@ -77,3 +84,12 @@ class Weights:
     def output_head(self) -> Embedding:
         """The matrix that gives the logits: the model's own head, or its embedding where the two are tied."""
         return self.head or self.embedding
+
+
+def is_linear(part: object) -> bool:
+    return isinstance(part, Linear)
+
+
+def linears_in(weights: object) -> list[Linear]:
+    """The matrices in any part of the weights."""
+    return list(filter(is_linear, jax.tree.leaves(weights, is_leaf=is_linear)))

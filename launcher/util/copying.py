@@ -1,6 +1,10 @@
 """Copies between layouts. NumPy transposes with a cache miss for each value, and copies bfloat16 value by value."""
 
+from collections.abc import Iterable
+
 import numpy as np
+
+from launcher.util.threads import run_in_threads
 
 # A block of this size stays in cache.
 _ROWS = 512
@@ -25,3 +29,17 @@ def copy_values(source: np.ndarray, target: np.ndarray) -> None:
             block = scratch[:height, :width]
             block[...] = source[box]
             target[box] = block
+
+
+def join_pieces(
+    pieces: Iterable[tuple[tuple[int, ...], np.ndarray]], shape: tuple[int, int], dtype: np.dtype, threads: int
+) -> np.ndarray:
+    """The matrix that has these pieces, each from its first row and column on, and zeros elsewhere."""
+    matrix = np.zeros(shape, dtype)
+
+    def copy(piece: tuple[tuple[int, ...], np.ndarray]) -> None:
+        (row, column), values = piece
+        copy_values(values, matrix[row : row + values.shape[0], column : column + values.shape[1]])
+
+    run_in_threads(copy, pieces, threads)
+    return matrix

@@ -1,6 +1,7 @@
 """The kernels of one emulated processor against float64 NumPy, and the harness itself. `__main__.py` runs them."""
 
 import os
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -19,6 +20,8 @@ from tests.reference.numpy_model import log_softmax, round_to_int16
 
 PROCESSOR = PROCESSORS[os.environ["TEST_PROCESSOR"]]
 CODE = EmulatedCode(PROCESSOR.emulator)
+NARROW_LIMIT = 0.5  # of an input's mean square
+VNNI = "avx512vnni", "avxvnni"
 ROWS = 2 * TILE_ROWS + 1
 
 
@@ -28,20 +31,22 @@ def as_linear(kernels, matrix, bias, storage):
     matrix = matrix.astype("float32" if storage.group else storage.name)
     weight = kernels.pack([((0, 0), matrix)], inputs, outputs, matrix.dtype)
     padded = np.pad(bias, (0, kernels.padded_outputs(outputs) - outputs))
-    layer = Linear(weight, padded, outputs, STORAGES[matrix.dtype.name])
+    layer = Linear(weight, padded, inputs, outputs, STORAGES[matrix.dtype.name])
     if not storage.group:
         return layer, matrix.astype(np.float64)
-    layer = quantize_linear(layer, storage, kernels)
+    layer = replace(quantize_linear(layer, storage, kernels), narrow_limit=np.float32([NARROW_LIMIT * inputs]))
     read = np.float64(jax.jit(kernels.look_up)(layer, np.arange(outputs))).T[:inputs]
-    step = np.abs(matrix).max(0) / storage.largest
-    assert (np.abs(read - matrix) <= 0.502 * step + np.abs(matrix) / 256).all()
+    step = np.abs(matrix).max(0) / storage.highest
+    assert (np.abs(read - matrix) <= step + np.abs(matrix) / 256).all()
     return layer, read
 
 
-def activation_error(storage, precision):
+def activation_error(x, storage, precision):
     """How far a product may round an input, as a share of its row's largest."""
     if storage.group:
-        return 1 / 127
+        is_wide = np.mean(x**2, 1, keepdims=True) > NARROW_LIMIT
+        has_exact_sums = storage.bits == 4 or not PROCESSOR.has("avx2") or any(map(PROCESSOR.has, VNNI))
+        return np.where(is_wide, 1 / 127 if has_exact_sums else 1 / 7, 1) / 127
     if precision == "bfloat16":
         return 2**-8
     return 2**-17  # for float32's sums of some hundred equal terms
@@ -70,7 +75,7 @@ def test_linear(storage, precision, inputs, outputs):
     product = np.float64(x) @ read
     # Rounding errors add up as a random walk, or in proportion to the product where they all agree.
     walk = np.outer(np.abs(x).max(1), np.linalg.norm(read, axis=0))
-    tolerance = activation_error(storage, precision) * (2 * walk + np.abs(product)) + 1e-6
+    tolerance = activation_error(x, storage, precision) * (2 * walk + np.abs(product)) + 1e-6
     whole = kernels.linear(x, layer, np.int32([ROWS]))
     assert (np.abs(whole - (product + bias)) / tolerance).max() <= 1
 

@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 from llvmlite import binding
 
-from launcher.model.kernels.cpu import calls, control_block, llvm, native, target
+from launcher.model.kernels.cpu import calls, llvm, native, target
 from launcher.storage import STORAGES
 from launcher.util.cache import cache_folder, fingerprint, read_cached, source_digest, write_cached
 from tests.emulation.job import run_job
@@ -27,16 +27,18 @@ class EmulatedCode:
 
     def load(self, signature):
         """A kernel is compiled only when it runs, since most of those that are loaded never do."""
-        return control_block.KERNELS.index(signature.name)
 
     def run(self, signature, items, sizes, **arrays):
-        if signature.name not in self._programs:
-            self.link(signature.name, _object_code(signature.name))
-        header = np.int32([0, *signature.ordered_sizes(sizes)])  # only `dispatch` reads the kernel's index
+        header = np.int32([0, 0, *signature.ordered_sizes(sizes)])  # only `dispatch` reads the kernels' indices
         buffers = signature.ordered_arrays(signature.buffers, arrays, sizes)
-        job = [np.array(items, np.int32).reshape(1), header, *buffers]
         outputs = [arrays[name] for name in signature.outputs]
-        run_job(self._emulator, self._programs[signature.name], job, outputs)
+        for name in signature.kernels:
+            if name not in self._programs:
+                self.link(name, _object_code(name))
+            count = buffers[0] if name == signature.prologue else items
+            run_job(
+                self._emulator, self._programs[name], [np.array(count, np.int32).reshape(1), header, *buffers], outputs
+            )
 
     def link(self, name, object_code):
         """Makes this the code of a kernel."""

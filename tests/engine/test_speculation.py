@@ -82,3 +82,13 @@ def test_an_embedding_that_is_only_looked_up_does_not_count_towards_a_draft_mode
     small, larger = (planning(name, "cpu").candidates[0].plan for name in ("pythia-70m", "pythia-160m"))
     assert small.demand.footprint.weights(1) > 100e6
     assert small.draft_model_bytes == 0 < larger.draft_model_bytes
+
+
+def test_int8_gets_a_draft_of_its_layers_in_int4_where_that_spares_much_reading():
+    def draft_bytes(name, precision):
+        plan = planning(name, "cpu").candidates[0].plan
+        demand = replace(plan.demand, footprint=plan.demand.footprint.at_precision(precision))
+        return replace(plan, demand=demand, budget=64 * 10**9).draft_model_bytes
+
+    assert draft_bytes("gpt-j-6b", "int8") == 28 * 12 * 4096**2 * 4.5 / 8
+    assert draft_bytes("gpt2", "int8") == draft_bytes("gpt-j-6b", "int4") == 0

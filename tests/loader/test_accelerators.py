@@ -10,7 +10,9 @@ import pytest
 from launcher.checkpoints.tensor import sliceable
 from launcher.loader.placement import Placement
 from launcher.loader.precision import best_type, exact_types
+from launcher.loader.statistics import InputStatistics
 from launcher.loader.weights import WeightLoader
+from launcher.mesh.calibration import CalibrationSize
 from launcher.mesh.memory import RUNTIME_BYTES, Footprint
 from launcher.model.kernels.xla.calls import XlaKernels
 from launcher.model.kernels.xla.products import Arithmetic
@@ -22,9 +24,9 @@ TPU, T4, H100 = ("bfloat16",), ("float16",), ("bfloat16", "float16")
 FITS_BOTH, FITS_FLOAT16, FITS_BFLOAT16 = 0.75, 1 + 2**-10, 2**-30
 
 
-def loaded(spec, tensors, kernels, precision="auto", shards=1, placement=None):
+def loaded(spec, tensors, kernels, precision="auto", shards=1, placement=None, statistics=None):
     placement = placement or Placement(jax.make_mesh((1, shards), ("data", "model")))
-    return WeightLoader(spec, tensors, precision, placement, kernels, ProcessGroup()).load(lambda _: None)
+    return WeightLoader(spec, tensors, precision, placement, kernels, ProcessGroup(), statistics).load(lambda _: None)
 
 
 @pytest.mark.parametrize(
@@ -63,9 +65,17 @@ def test_threads_change_no_value(tmp_path, monkeypatch, family, precision):
     preflight = opened(make_tiny(tmp_path, family))
     alone = loaded(preflight.spec, preflight.tensors, XlaKernels(), precision, shards=3)
     monkeypatch.setattr("launcher.checkpoints.computed._RUN_ITEMS", 200)
-    monkeypatch.setattr("launcher.model.kernels.xla.rounding._TILE_COLUMNS", 20)
+    monkeypatch.setattr("launcher.model.rounding._TILE_COLUMNS", 20)
     together = loaded(preflight.spec, preflight.tensors, XlaKernels(loading_threads=8), precision, shards=3)
     jax.tree.map(np.testing.assert_array_equal, alone, together)
+
+
+def blank_statistics(spec):
+    """Statistics of the size that calibration makes."""
+    block = CalibrationSize.of(spec, 1).block
+    parts = ("query", "attention_out", "mlp_in", "mlp_out")
+    names = ["embedding", *(f"layers.{layer}.{part}" for layer in range(spec.layers) for part in parts)]
+    return {(name, 0): InputStatistics(spec.tensors()[f"{name}.weight"].shape[0], block) for name in names}
 
 
 @pytest.mark.parametrize("precision", ["auto", "float16", "int8"])
@@ -82,7 +92,8 @@ def test_the_hosts_memory_stays_within_the_plans_estimate(tmp_path, monkeypatch,
     monkeypatch.setattr(placement, "_stacked", lambda *_: 0)  # as if the blocks had left for a card
     tracemalloc.start()
     try:
-        loaded(spec, tensors, XlaKernels(loading_threads=4), precision, placement=placement)
+        statistics = blank_statistics(spec) if precision == "int8" else None
+        loaded(spec, tensors, XlaKernels(loading_threads=4), precision, placement=placement, statistics=statistics)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

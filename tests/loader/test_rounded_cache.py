@@ -17,6 +17,7 @@ from launcher.loader.rounded_cache import RoundedCache
 from launcher.loader.tree_structure import build_tree
 from launcher.model.kernels.xla.calls import XlaKernels
 from launcher.runtime.process_group import ProcessGroup
+from launcher.util.progress import silently
 from tests.adapters import preflight_of, random_lora, save_adapter
 from tests.command import launch
 from tests.opening import converted_here
@@ -84,7 +85,7 @@ def rounds(name="model", precision="int8", shards=1, layout="xla", group=None):
         calls.append(True)
         return [placement.place(lambda _: np.ones(3, np.float32))], Counter()
 
-    RoundedCache(name, precision, placement, kernels, group or ProcessGroup()).load_or_round(round_weights, float)
+    RoundedCache(name, precision, placement, kernels, group or ProcessGroup()).load_or_round(round_weights, silently)
     return bool(calls)
 
 

@@ -20,6 +20,7 @@ from launcher.model.kernels.cpu.calls import CpuKernels
 from launcher.model.kernels.cpu.target import TILE_ROWS
 from launcher.model.kernels.xla.calls import XlaKernels
 from launcher.model.kernels.xla.products import Arithmetic
+from launcher.model.rounding import round_matrix
 from launcher.model.weights import LayerNorm, Linear
 from launcher.storage import PRECISIONS, STORAGES
 from tests.command import ROOT, launch
@@ -33,7 +34,7 @@ def as_linear(kernels, matrix, bias):
     inputs, outputs = matrix.shape
     padded = np.pad(bias, (0, kernels.padded_outputs(outputs) - outputs))
     weight = kernels.pack([((0, 0), matrix)], inputs, outputs, matrix.dtype)
-    return Linear(weight, padded, outputs, STORAGES[matrix.dtype.name])
+    return Linear(weight, padded, inputs, outputs, STORAGES[matrix.dtype.name])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -41,15 +42,15 @@ def as_linear(kernels, matrix, bias):
 def test_linear_and_look_up(dtype, inputs, outputs):
     random = np.random.default_rng(inputs)
     matrix = random.normal(0, inputs**-0.5, (inputs, outputs)).astype(DTYPES[dtype])
-    x, residual, bias = (random.normal(0, 3, s).astype(np.float32) for s in ((20, inputs), (20, outputs), outputs))
+    x, residual, bias = (random.normal(0, 3, s).astype(np.float32) for s in ((99, inputs), (99, outputs), outputs))
     fast, xla = (
         (kernels, as_linear(kernels, matrix, bias), jax.jit(kernels.linear, static_argnums=3))
         for kernels in (kind() for kind in BOTH)
     )
     for extras in [(None, None), ("gelu_tanh", residual)]:
-        whole = np.asarray(fast[2](x, fast[1], np.int32([20]), *extras))
+        whole = np.asarray(fast[2](x, fast[1], np.int32([99]), *extras))
         np.testing.assert_allclose(whole, xla[2](x, xla[1], None, *extras), atol=2e-5)
-        for num_tokens in range(14):  # every height of tile gives the same bits
+        for num_tokens in range(14):  # every height of tile gives the same bits, as does a widened slab
             np.testing.assert_array_equal(
                 np.asarray(fast[2](x, fast[1], np.int32([num_tokens]), *extras))[:num_tokens], whole[:num_tokens]
             )
@@ -67,34 +68,59 @@ def test_the_fused_exact_gelu_is_accurate_to_float32():
     np.testing.assert_allclose(linear(*arguments)[0], exact, rtol=4e-7, atol=1e-8)
 
 
+def input_steps(x, group):
+    """The size of a step of each input in 8 bits: a group's largest input, or sum of a pair, is 127 of them."""
+    padded = np.pad(np.float64(x), ((0, 0), (0, -x.shape[1] % group))).reshape(len(x), -1, group)
+    pairs = padded[..., ::2] + padded[..., 1::2]
+    peaks = np.maximum(np.abs(padded).max(2), np.abs(pairs).max(2))
+    return np.repeat(peaks / 127, group, 1)[:, : x.shape[1]]
+
+
 @pytest.mark.parametrize("kind", BOTH, ids=["numba", "jax"])
 @pytest.mark.parametrize(
     ("storage", "dtype"),
     [("int8", "float32"), pytest.param("int8", "bfloat16", marks=pytest.mark.bounds), ("int4", "float16")],
 )
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (801, 70)])
-def test_integer_weights_are_within_half_a_step_and_multiply_as_they_read(kind, storage, dtype, inputs, outputs):
+def test_integer_weights_are_the_nearest_and_multiply_as_they_read(kind, storage, dtype, inputs, outputs):
     random, kernels, storage = np.random.default_rng(inputs), kind(), STORAGES[storage]
     matrix, x = random.normal(size=(inputs, outputs)), random.normal(size=(20, inputs)).astype(np.float32)
-    matrix[:, 0], matrix[:, 1:2], x[0], x[1], x[2, 0] = -3, 0, 7, 0, 1e4  # the largest sums, nothing, and an outlier
+    # The largest sums of either sign, nothing, and an outlier.
+    matrix[:, 0], matrix[:, 1:2], matrix[:, 2:3], matrix[::32, 2:3] = -3, 0, 3, -3
+    x[0], x[1], x[2, 0], x[3] = 7, 0, 1e4, -7
     matrix, bias = matrix.astype(DTYPES[dtype]), random.normal(size=outputs).astype(np.float32)
     layer = quantize_linear(as_linear(kernels, matrix, bias), storage, kernels)
 
-    read = np.float64(jax.jit(kernels.look_up)(layer, np.arange(outputs))).T[:inputs]
-    for start in range(0, inputs, storage.group):
-        exact = np.float64(matrix[start : start + storage.group])
-        step = np.abs(exact).max(0) / (2 ** (storage.bits - 1) - 0.5)
-        rounding_of_the_scale = np.abs(exact) / 256
-        assert (np.abs(read[start : start + storage.group] - exact) <= 0.502 * step + rounding_of_the_scale).all()
+    read = np.float64(jax.jit(kernels.look_up)(layer, np.arange(outputs))).T
+    integers, scales = round_matrix(matrix, storage, np.zeros(inputs, "f"), np.ones(inputs, "f"), threads=1)
+    np.testing.assert_array_equal(read, (integers * np.float64(scales)[:, None]).reshape(-1, outputs)[:inputs])
+    repacked = replace(layer, weight=kernels.pack_integers(integers, scales, storage))
+    np.testing.assert_array_equal(jax.jit(kernels.look_up)(repacked, np.arange(outputs)), read.T)
+    weight_steps = np.repeat(np.abs(np.float64(scales)), storage.group, 0)[:inputs]
+    exact = np.float64(matrix)
+    is_clipped = (integers == storage.highest).reshape(-1, outputs)[:inputs]
+    assert (np.abs(read - exact) <= np.where(is_clipped, 1, 0.501) * weight_steps + np.abs(exact) / 256).all()
 
     linear = jax.jit(kernels.linear)
-    whole = np.asarray(linear(x, layer, np.int32([20])))
-    x_steps = np.add.reduceat(np.abs(x), range(0, inputs, 64), 1).max(1) / 32700
-    assert (np.abs(whole - (x @ read + bias)) <= np.outer(x_steps, np.abs(read).sum(0)) / 2 + 1e-3).all()
-    for num_tokens in range(14):
-        np.testing.assert_array_equal(
-            np.asarray(linear(x, layer, np.int32([num_tokens])))[:num_tokens], whole[:num_tokens]
-        )
+    mean, factor = np.float32(random.normal(0, 0.1, inputs)), np.float32(random.uniform(0.5, 2, inputs))
+    limit = np.float32([1.75 * inputs])  # about half of the scaled rows are over it
+    for own in (layer, replace(layer, input_mean=mean, input_scale=factor, narrow_limit=limit)):
+        seen = x if own.input_mean is None else (x - mean) * factor
+        steps = input_steps(seen, storage.group)
+        is_wide = np.sum(np.float64(seen) ** 2, 1, keepdims=True) > (own.narrow_limit or 0)
+        steps = np.where(is_wide, steps / 7, steps)  # at worst, the first of two terms has 7 steps each way
+        rounding = steps @ np.abs(read) / 2
+        dropped_bits = 8 * steps @ weight_steps * (storage.bits == 8)  # with AVX2, up to 8 for each pair
+        whole = np.asarray(linear(x, own, np.int32([20])))
+        errors = whole - (seen @ read + bias)
+        float32_sums = 1e-6 * (np.abs(seen) @ np.abs(read) + np.abs(bias))
+        assert (np.abs(errors) <= rounding + dropped_bits + float32_sums).all()
+        random_walk = np.sqrt(steps**2 @ read**2 / 12)
+        assert np.sum(errors[4:, 3:] ** 2) <= 1.2 * np.sum(random_walk[4:, 3:] ** 2)
+        for num_tokens in range(14):
+            np.testing.assert_array_equal(
+                np.asarray(linear(x, own, np.int32([num_tokens])))[:num_tokens], whole[:num_tokens]
+            )
 
 
 @pytest.mark.parametrize("native_types", [("bfloat16", "float16"), ("float16",), ("bfloat16",)])
@@ -246,7 +272,7 @@ def test_kernels_built_for_another_processor(setup, settings):
     start = [sys.executable, "-c", script]
     # Attention has the float32 tile too.
     chosen = (
-        "not (another_processor or integer_tile or speculation or jax or xla or int8-float32 or look_up and float32)"
+        "not (another_processor or narrow_tile or speculation or jax or xla or int8-float32 or look_up and float32)"
     )
     arguments = [__file__, "-q", "--noconftest", "-p", "no:cacheprovider", "-k", chosen]
     result = launch(*arguments, start=start, cwd=ROOT, status=None, JAX_PLATFORMS="cpu", **settings)
@@ -257,26 +283,28 @@ def test_kernels_built_for_another_processor(setup, settings):
 @pytest.mark.parametrize(
     ("name", "features", "instruction"),
     [
-        ("skylake-avx512", "+avx512f,+avx512bw", r"vpmaddwd\s.*zmm"),
-        pytest.param("cascadelake", "+avx512f,+avx512bw,+avx512vnni", r"vpdpwssd\s.*zmm", marks=pytest.mark.bounds),
-        pytest.param("alderlake", "+avx2,+avxvnni", r"\{vex\}\s+vpdpwssd\s.*ymm", marks=pytest.mark.bounds),
+        ("haswell", "+avx2,+fma", r"vpmaddubsw\s.*ymm"),
+        ("skylake-avx512", "+avx512f,+avx512bw", r"vpmaddubsw\s.*zmm"),
+        pytest.param("cascadelake", "+avx512f,+avx512bw,+avx512vnni", r"vpdpbusd\s.*zmm", marks=pytest.mark.bounds),
+        pytest.param("alderlake", "+avx2,+avxvnni", r"\{vex\}\s+vpdpbusd\s.*ymm", marks=pytest.mark.bounds),
+        pytest.param("znver4", "+avx512f,+avx512bw,+avx512bf16", r"vdpbf16ps\s.*zmm", marks=pytest.mark.bounds),
     ],
-    ids=["AVX-512", "AVX-512 VNNI", "AVX-VNNI"],
+    ids=["AVX2", "AVX-512", "AVX-512 VNNI", "AVX-VNNI", "AVX-512 bfloat16"],
 )
-def test_the_integer_tile_takes_the_processors_instruction_and_spills_nothing(name, features, instruction):
-    """The code is only read, since this machine may lack the instructions."""
-    script = """
-from launcher.model.kernels.cpu import llvm, target
+def test_the_narrow_tile_takes_the_processors_instruction_and_spills_nothing(name, features, instruction):
+    """The code is only read, since this machine may lack the instructions. `test_emulated.py` runs it."""
+    script = f"""
+from launcher.model.kernels.cpu import llvm, signatures, target
 from launcher.model.kernels.cpu.source.numba_internals import lower
 from launcher.model.kernels.cpu.source.tile import tile_product
-from launcher.storage import INT8
 compiler = llvm.Compiler(target.CPU_NAME, target.CPU_FEATURES)
-tile = tile_product(INT8)
-print(compiler.assembly({"tile": lower(lambda a, b, c, d, e, f, g, h, i, j: tile(a, b, c, d, e, f, g, h, i, j))}))
+tile = tile_product(signatures.NARROW_PRODUCTS[{0 if "bf16" in features else 1}])
+print(compiler.assembly(dict(tile=lower(lambda a, b, c, d, e, f, g, h, i, j: tile(a, b, c, d, e, f, g, h, i, j)))))
 """
     assembly = launch(start=[sys.executable, "-c", script], NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features).stdout
-    loops = [block for block in re.split(r"\n\.?LBB|\n\tj", assembly) if re.search("vpmaddwd|vpdpwssd", block)]
+    products = "vpmaddubsw|vpdpbusd|vdpbf16ps"
+    loops = [block for block in re.split(r"\n\.?LBB|\n\tj", assembly) if re.search(products, block)]
     assert len(loops) >= TILE_ROWS
     for loop in loops:
-        assert len(re.findall(instruction, loop)) == len(re.findall("vpmaddwd|vpdpwssd", loop))
+        assert len(re.findall(instruction, loop)) == len(re.findall(products, loop))
         assert not re.search(r"mm\d.*\(%rsp|\(%rsp.*mm\d", loop)

@@ -23,16 +23,17 @@ def cpu():
 @pytest.fixture
 def layer(cpu):
     matrix = np.ones((8, 5), np.float32)
-    return Linear(cpu.pack([((0, 0), matrix)], 8, 5, matrix.dtype), np.zeros(64, "f"), 5, STORAGES["float32"])
+    return Linear(cpu.pack([((0, 0), matrix)], 8, 5, matrix.dtype), np.zeros(64, "f"), 8, 5, STORAGES["float32"])
 
 
 @pytest.mark.parametrize(
     ("x", "changes", "message"),
     [
-        (np.ones((1, 9), "f"), {}, r"weight as uint32\[\d+, 9, \d+\]"),
+        (np.ones((1, 9), "f"), {}, "takes 8 inputs, but got 9"),
+        (np.ones((1, 9), "f"), {"inputs": 9}, r"weight as uint32\[\d+, 9, \d+, 1\]"),
         (np.ones((1, 8), "e"), {}, r"x as float32\[1, 8\], but got float16\[1, 8\]"),
         (np.ones((1, 8), "f"), {"bias": np.zeros(5, "f")}, r"bias as float32\[64\], but got float32\[5\]"),
-        (np.ones((1, 8), "f"), {"storage": STORAGES["bfloat16"]}, "linear_bfloat16 takes weight as uint16"),
+        (np.ones((1, 8), "f"), {"storage": STORAGES["bfloat16"]}, "linear_float32_by_bfloat16 takes weight as uint16"),
     ],
 )
 def test_a_wrong_shape_or_type_stops_the_tracing(cpu, layer, x, changes, message):

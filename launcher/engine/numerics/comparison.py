@@ -10,14 +10,15 @@ import numpy as np
 
 from launcher.checkpoints.tensor import sliceable
 from launcher.config.families import FEATURES
-from launcher.engine.numerics.tiny_models import before_rounding, tiny_spec, tiny_weights
+from launcher.engine.loading import ModelLoader
+from launcher.engine.numerics.tiny_models import tiny_spec, tiny_weights
 from launcher.engine.outputs import Completion
-from launcher.engine.startup import build_model
 from launcher.errors import DeviceError, LaunchError
 from launcher.mesh.memory import FLOAT32, Footprint
 from launcher.mesh.planner import Demand, Plan
 from launcher.mesh.shapes import Work
 from launcher.model.float64 import Float64Model
+from launcher.runtime.lifetime import RUNTIME
 from launcher.runtime.process_group import ProcessGroup
 from launcher.sampling_params import SamplingDefaults
 from launcher.spec import Family, ModelSpec
@@ -65,11 +66,12 @@ def compare(family: Family, plan: Plan, devices: list[Any], precision: str, grou
     """Runs a family's tiny model on a plan's mesh. Every process of the group must call this."""
     spec = tiny_spec(family, plan.mesh.model)
     weights = tiny_weights(spec, precision)
-    stored = before_rounding(spec, precision, weights)
-    tensors = {name: sliceable(Path(), each.shape, each.dtype, each.__getitem__) for name, each in stored.items()}
+    tensors = {name: sliceable(Path(), each.shape, each.dtype, each.__getitem__) for name, each in weights.items()}
     tiny_plan = replace(plan, demand=tiny_demand(spec, precision, plan.mesh.data))
     vocabulary = Vocabulary(spec.vocab_size, spec.vocab_size, (), None)
-    model, _ = build_model(tiny_plan, devices, tensors, vocabulary, SamplingDefaults(), group, lambda _: None)
+    loader = ModelLoader(tiny_plan, devices, tensors, vocabulary, group)
+    with RUNTIME.in_use():
+        model = loader.model(loader.plain(), SamplingDefaults())
 
     random = np.random.default_rng(0)
     prompts = [random.integers(spec.vocab_size, size=length).tolist() for length in _PROMPT_LENGTHS]

@@ -8,11 +8,10 @@ import numpy as np
 from launcher.config.families import FEATURES
 from launcher.mesh.axes import VOCAB_LINE
 from launcher.spec import Family, ModelSpec, TensorSpec
-from launcher.storage import STORAGES, asked_storage
+from launcher.storage import INT4, asked_storage
 
 _HEAD_DIM = 32  # cuDNN's attention takes multiples of 8
 _MOST_HEADS = 16
-_INT4 = STORAGES["int4"]
 _GPT2: dict[str, Any] = {
     "windows": (None, None),
     "rotary_dims": 0,
@@ -61,26 +60,15 @@ def tiny_weights(spec: ModelSpec, precision: str) -> dict[str, np.ndarray]:
     return weights
 
 
-def before_rounding(spec: ModelSpec, precision: str, weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """The checkpoint that loads as `weights`. Rounding to 4 bits takes half a step off each group's largest weight."""
-    stored = dict(weights)
-    for name, tensor in spec.tensors().items():
-        if len(tensor.shape) == 2 and asked_storage(precision, tensor.axes) == _INT4:
-            stored[name] = weights[name].copy()
-            stored[name][:: _INT4.group] = weights[name].max() / int(_INT4.largest) * _INT4.largest
-    return stored
-
-
 def _matrix(random: np.random.Generator, name: str, tensor: TensorSpec, spec: ModelSpec, precision: str) -> np.ndarray:
     role = name.split(".")[-2]
     deviation = tensor.shape[0] ** -0.5
     if role == "query":  # scores then spread alike, whether or not the model scales them
         deviation *= spec.head_dim**-0.5 / spec.attention_scale
     storage = asked_storage(precision, tensor.axes)
-    if storage == _INT4:
-        highest = int(_INT4.largest)
-        integers = random.integers(-highest, highest, tensor.shape, endpoint=True)
-        integers[:: _INT4.group] = highest  # so every group has the same scale
+    if storage == INT4:
+        integers = random.integers(INT4.lowest, INT4.highest, tensor.shape, endpoint=True)
+        integers[:: INT4.group] = INT4.lowest  # so every group has the same scale
         scale = 2 ** np.round(np.log2(deviation / integers.std()))
         return np.asarray(scale * integers)
     values = random.normal(0, deviation, tensor.shape)

@@ -95,4 +95,4 @@ class BlockAssembler(WeightAssembler):
         return self._tensors.get(f"{module}.bias", jnp.zeros(weight.shape[1], jnp.float32))
 
     def _as_linear(self, weight: Array, bias: Array) -> Linear:
-        return Linear(weight.astype(self._storage.name), bias, weight.shape[1], self._storage)
+        return Linear(weight.astype(self._storage.name), bias, weight.shape[0], weight.shape[1], self._storage)

@@ -32,6 +32,7 @@ class Kernels(Protocol):
     # Whether their work follows counts on the device, where loops and branches are cheap. If not, the host picks each
     # step's sizes, and padding costs as much as real rows.
     is_dynamic: bool
+    operand_type: str  # of the inputs that meet floating weights
     cache_type: str
     native_types: tuple[str, ...]  # the 16-bit types of weights that they multiply as they lie
     loading_threads: int  # for NumPy's share of loading; 1 where the kernels bring workers of their own
@@ -41,20 +42,26 @@ class Kernels(Protocol):
     def padded_outputs(self, outputs: int) -> int:
         """The length of the bias that goes with a matrix of this many outputs."""
 
+    def prepare(self, storage: Storage) -> None:
+        """Gets ready to multiply by matrices of this storage that these kernels did not pack."""
+
     def pack(self, pieces: Pieces, inputs: int, outputs: int, dtype: np.dtype, kept: bool = True) -> np.ndarray:
         """The matrix [inputs, outputs] that has these pieces, and zeros elsewhere. One not `kept` is soon freed."""
 
-    def sample_columns(self, layer: Linear, count: int) -> np.ndarray:
-        """About `count` columns from all over a matrix on the host."""
+    def pack_integers(self, integers: np.ndarray, scales: np.ndarray, storage: Storage) -> Any:
+        """The arrays that hold int8 [groups, group, outputs] and their bfloat16 scales [groups, outputs]."""
+
+    def read_columns(self, layer: Linear, columns: np.ndarray) -> np.ndarray:
+        """Some columns of a matrix on the host, as float32 [inputs, len(columns)]."""
 
     def quantize(self, layer: Linear, storage: Storage, means: np.ndarray, factors: np.ndarray) -> Any:
-        """The arrays that hold (weight - means) * factors as integers. Both are float32 [inputs]."""
+        """The arrays that hold the integers nearest to (weight - means) * factors. Both are float32 [inputs]."""
 
     def empty_cache(self, pages: int, heads: int, head_dim: int) -> LayerCache:
         """A pool of pages whose contents are undefined."""
 
     def look_up(self, table: Linear, columns: Array) -> Array:
-        """A table's columns as float32 [len(columns), inputs], with the inputs padded as the storage pads them."""
+        """A table's columns as float32 [len(columns), inputs]."""
 
     def normalize(self, x: Array, norm: LayerNorm, epsilon: float, num_tokens: Array) -> Array: ...
 
@@ -66,7 +73,7 @@ class Kernels(Protocol):
         activation: Activation | None = None,
         residual: Array | None = None,
     ) -> Array:
-        """activation(x @ weight + bias) + residual, in float32. A residual may have a single column."""
+        """activation(layer(x)) + residual, in float32. A residual may have a single column."""
 
     def attention_metadata(self, batch: Batch, block_table: Array, window: int) -> Any:
         """What `attend` needs to know of a step, worked out once for all the layers of one kind."""

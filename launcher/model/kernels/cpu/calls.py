@@ -15,8 +15,9 @@ from jax.tree_util import register_dataclass
 from launcher.mesh.shapes import PAGE
 from launcher.model.batch import Batch
 from launcher.model.kernels import ACTIVATIONS, Pieces
-from launcher.model.kernels.cpu import signatures
+from launcher.model.kernels.cpu import layout, signatures, target
 from launcher.model.kernels.cpu.arena import Arena
+from launcher.model.kernels.cpu.layout import Product
 from launcher.model.kernels.cpu.native import NativeCode
 from launcher.model.kernels.cpu.signatures import FIRST_BUFFER_WORD, Buffer, Signature
 from launcher.model.kernels.cpu.target import BLOCK, LANES, PANEL
@@ -63,8 +64,9 @@ class CpuKernels:
         self._arena = Arena()
         self._cache_storage = signatures.FLOAT_CACHE if precision == "auto" else signatures.INTEGER_CACHE
         self._attend = signatures.attend(self._cache_storage)
+        self.operand_type = "bfloat16" if precision == "bfloat16" and target.multiplies_bfloat16() else "float32"
         self.cache_type = self._cache_storage.name
-        self.identity = f"{self._code.threads} threads, {LANES} lanes, {self.cache_type} cache"
+        self.identity = f"{self._code.threads} threads, {LANES} lanes, {self.cache_type} cache, {self.operand_type}"
         # Kernels load before their first call, so that no compiling interrupts the first answer.
         for signature in (signatures.NORMALIZE, signatures.allocate(self._cache_storage), self._attend):
             self._code.load(signature)
@@ -72,12 +74,15 @@ class CpuKernels:
     def padded_outputs(self, outputs: int) -> int:
         return round_up(outputs, BLOCK)
 
+    def prepare(self, storage: Storage) -> None:
+        self._code.load(signatures.linear(self._product(storage)))
+
     def pack(self, pieces: Pieces, inputs: int, outputs: int, dtype: np.dtype, kept: bool = True) -> np.ndarray:
         storage = STORAGES[dtype.name]
         if kept:
-            self._code.load(signatures.linear(storage))
+            self.prepare(storage)
         signature = signatures.pack(storage)
-        matrix = {"panels": self.padded_outputs(outputs) // PANEL, "inputs": inputs}
+        matrix = self._packed_sizes(storage, inputs, outputs)
         packed = _allocate(self._arena if kept else Arena(), signature.outputs["packed"], matrix)
         for (row, column), values in pieces:
             rows, columns = values.shape
@@ -88,18 +93,26 @@ class CpuKernels:
             self._code.run(signature, panels, matrix | piece | strides, source=values, packed=packed)
         return packed
 
-    def sample_columns(self, layer: Linear, count: int) -> np.ndarray:
-        panels = layer.weight[:: ceil_div(layer.outputs, count)]
-        return np.hstack(list(panels)).view(layer.storage.name)
+    def pack_integers(self, integers: np.ndarray, scales: np.ndarray, storage: Storage) -> np.ndarray:
+        self.prepare(storage)
+        groups, outputs = scales.shape
+        sizes = self._packed_sizes(storage, groups * storage.group, outputs)
+        packed = _allocate(self._arena, signatures.linear(self._product(storage)).inputs["weight"], sizes)
+        layout.write_integers(packed, storage, integers, scales)
+        return packed
+
+    def read_columns(self, layer: Linear, columns: np.ndarray) -> np.ndarray:
+        values: np.ndarray = layout.read_columns(np, layer.weight, layer.storage, columns)
+        return values[:, : layer.inputs].T
 
     def quantize(self, layer: Linear, storage: Storage, means: np.ndarray, factors: np.ndarray) -> np.ndarray:
-        self._code.load(signatures.QUANTIZE_ACTIVATIONS)
-        self._code.load(signatures.linear(storage))
+        self.prepare(storage)
         signature = signatures.quantize(layer.storage, storage)
-        panels, inputs, _ = layer.weight.shape
-        sizes = {"panels": panels, "inputs": inputs, "groups": ceil_div(inputs, storage.group)}
+        sizes = self._packed_sizes(storage, layer.inputs, layer.outputs)
+        sizes |= {"inputs": layer.inputs, "source_runs": signatures.runs_of(layer.storage, layer.inputs)}
         packed = _allocate(self._arena, signature.outputs["packed"], sizes)
-        self._code.run(signature, panels, sizes, source=layer.weight, means=means, factors=factors, packed=packed)
+        arrays = {"source": layer.weight, "means": means, "factors": factors, "packed": packed}
+        self._code.run(signature, sizes["panels"], sizes, **arrays)
         return packed
 
     def empty_cache(self, pages: int, heads: int, head_dim: int) -> LayerCache:
@@ -109,13 +122,8 @@ class CpuKernels:
         return LayerCache(keys, values)
 
     def look_up(self, table: Linear, columns: Array) -> Array:
-        panel, place = jnp.divmod(columns, PANEL)
-        if table.storage.group:
-            return _look_up_integers(table.weight, table.storage, panel, place)
-        if table.storage.name == "bfloat16":
-            place = 2 * (place % LANES) + place // LANES
-        bits = table.weight[panel, :, place]
-        return jax.lax.bitcast_convert_type(bits, table.storage.name).astype(jnp.float32)
+        values: Array = layout.read_columns(jnp, jnp.asarray(table.weight), table.storage, columns)
+        return values[:, : table.inputs]
 
     def normalize(self, x: Array, norm: LayerNorm, epsilon: float, num_tokens: Array) -> Array:
         rows, width = x.shape
@@ -133,33 +141,36 @@ class CpuKernels:
         if activation not in signatures.FUSED_ACTIVATIONS:
             y = ACTIVATIONS[activation](self.linear(x, layer, num_tokens))
             return y if residual is None else y + residual
-        rows = len(x)
-        x_scales: Any = np.ones(rows, np.float32)
-        if layer.storage.group:
-            x, x_scales = self._quantize_activations(x, layer.storage, num_tokens)
+        rows, width = x.shape
+        if width != layer.inputs:
+            raise TypeError(f"the matrix takes {layer.inputs} inputs, but got {width}")
+        product = self._product(layer.storage)
+        width = round_up(width, product.span)
         added = np.zeros((rows, 0), np.float32) if residual is None else residual
         assert added.shape[1] in (0, 1, layer.outputs)
         padded_outputs = self.padded_outputs(layer.outputs)
         sizes = {
+            **self._packed_sizes(layer.storage, layer.inputs, layer.outputs),
             "rows": rows,
-            "inputs": x.shape[1],
+            "width": width,
+            "words": product.input_words(width),
+            "inputs": layout.padded_inputs(layer.storage, layer.inputs),
             "outputs": layer.outputs,
             "padded_outputs": padded_outputs,
-            "panels": padded_outputs // PANEL,
-            "groups": x.shape[1] // (layer.storage.group or 1),
             "residual_width": added.shape[1],
             "activation": signatures.FUSED_ACTIVATIONS.index(activation),
             "threads": self._code.threads,
         }
         inputs = {
             "num_tokens": num_tokens,
-            "x": x,
-            "x_scales": x_scales,
+            "x": _padded(x, width),
             "weight": layer.weight,
             "bias": layer.bias,
             "residual": added,
         }
-        return self._call(signatures.linear(layer.storage), padded_outputs // BLOCK, sizes, inputs)["y"]
+        if product.is_narrow:
+            inputs |= _narrowing(layer, width)
+        return self._call(signatures.linear(product), padded_outputs // BLOCK, sizes, inputs)["y"]
 
     def attention_metadata(self, batch: Batch, block_table: Array, window: int) -> AttentionMetadata:
         return AttentionMetadata(batch.query_start_loc, batch.num_seqs, batch.positions, block_table, window)
@@ -219,11 +230,13 @@ class CpuKernels:
         # As a pure call, XLA would make one array and copy it.
         return self._call(signatures.allocate(storage), 1, sizes, {}, has_side_effect=True)["y"].reshape(shape)
 
-    def _quantize_activations(self, x: Array, storage: Storage, num_tokens: Array) -> tuple[Array, Array]:
-        rows, inputs = x.shape
-        sizes = {"rows": rows, "inputs": inputs, "padded_inputs": storage.padded_inputs(inputs)}
-        outputs = self._call(signatures.QUANTIZE_ACTIVATIONS, num_tokens, sizes, {"x": x})
-        return outputs["y"], outputs["scales"]
+    def _product(self, storage: Storage) -> Product:
+        if storage.group:
+            return Product(storage, "int8")
+        return Product(storage, storage.name if storage.name == self.operand_type else "float32")
+
+    def _packed_sizes(self, storage: Storage, inputs: int, outputs: int) -> dict[str, int]:
+        return {"panels": self.padded_outputs(outputs) // PANEL, "runs": signatures.runs_of(storage, inputs)}
 
     def _call(
         self,
@@ -250,16 +263,16 @@ def _allocate(arena: Arena, buffer: Buffer, sizes: Mapping[str, int]) -> np.ndar
     return arena.zeros(buffer.shape_for(sizes), np.dtype(buffer.dtype))
 
 
-def _look_up_integers(weight: Array, storage: Storage, panel: Array, place: Array) -> Array:
-    """Columns of a matrix that `source/quantize.py` packed, as float32 [columns, inputs]."""
-    per_word = 32 // storage.bits
-    steps = storage.group // per_word
-    words = weight[panel[:, None], :, place[:, None] + PANEL * np.arange(steps)]
-    words = words.swapaxes(1, 2)[..., None]  # [columns, groups, steps, 1]
-    pair, half = np.divmod(np.arange(per_word), 2)
-    integers = (words >> (16 * half)) << (32 - storage.bits * (pair + 1)) >> 16
-    scale_words = weight[panel, :, PANEL * steps + place % LANES]
-    scale_bits = scale_words >> (16 * (place[:, None] // LANES)) << 16
-    scales = jax.lax.bitcast_convert_type(scale_bits, jnp.float32)
-    values: Array = integers * scales[..., None, None]
-    return values.reshape(len(panel), -1)
+def _narrowing(layer: Linear, width: int) -> dict[str, Any]:
+    """What the rounding of a layer's inputs takes, with neutral values for all that the layer lacks."""
+    return {
+        "means": np.zeros(width, np.float32) if layer.input_mean is None else _padded(layer.input_mean, width),
+        "factors": np.ones(width, np.float32) if layer.input_scale is None else _padded(layer.input_scale, width),
+        "limit": np.zeros(1, np.float32) if layer.narrow_limit is None else layer.narrow_limit,
+    }
+
+
+def _padded(rows: Array, width: int) -> Array:
+    """The array with zeros after each row's last item."""
+    missing = width - rows.shape[-1]
+    return jnp.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, missing)]) if missing else rows

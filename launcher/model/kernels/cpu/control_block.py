@@ -3,7 +3,7 @@
 from launcher.model.kernels.cpu.signatures import SIGNATURES
 
 SYMBOL = "launch_control_block"
-KERNELS = tuple(signature.name for signature in SIGNATURES)
+KERNELS = tuple(name for signature in SIGNATURES for name in signature.kernels)
 MOST_THREADS = 256
 
 # Indices of 64-bit words. Those that threads contend for lie on cache lines of their own.

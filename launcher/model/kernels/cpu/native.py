@@ -39,18 +39,21 @@ class NativeCode:
         self.ffi_handler = ctypes.c_void_p(self._linker.function_address("ffi_handler"))
         self.threads = 0
 
-    def load(self, signature: Signature) -> int:
-        """Makes a kernel ready to call, and returns its index."""
-        index = control_block.KERNELS.index(signature.name)
-        with self._lock:
-            if not self._control[control_block.ADDRESSES + index]:
-                self._link(signature.name)
-                self._control[control_block.ADDRESSES + index] = self._linker.function_address(signature.name)
-        return index
+    def load(self, signature: Signature) -> None:
+        """Makes a kernel ready to call, with its prologue."""
+        for name in signature.kernels:
+            word = control_block.ADDRESSES + control_block.KERNELS.index(name)
+            with self._lock:
+                if not self._control[word]:
+                    self._link(name)
+                    self._control[word] = self._linker.function_address(name)
 
     def header(self, signature: Signature, sizes: Mapping[str, int]) -> np.ndarray:
-        """The sizes of a job, after the index of its kernel."""
-        return np.array([self.load(signature), *signature.ordered_sizes(sizes)], np.int32)
+        """The sizes of a job, after the indices of its kernel and its prologue."""
+        self.load(signature)
+        kernel = control_block.KERNELS.index(signature.name)
+        prologue = control_block.KERNELS.index(signature.prologue) if signature.prologue else -1
+        return np.array([kernel, prologue, *signature.ordered_sizes(sizes)], np.int32)
 
     def run(self, signature: Signature, items: int, sizes: Mapping[str, int], **arrays: np.ndarray) -> None:
         """Runs a kernel on arrays of the host, outside XLA."""

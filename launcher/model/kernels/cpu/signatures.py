@@ -11,11 +11,14 @@ from typing import Any
 import numpy as np
 
 from launcher.mesh.shapes import PAGE
-from launcher.model.kernels.cpu.target import BLOCK, PANEL, TILE_ROWS, panel_bytes
-from launcher.storage import STORAGES, Storage
+from launcher.model.kernels.cpu.layout import Product, panel_bytes, step_inputs
+from launcher.model.kernels.cpu.target import BLOCK, DEPTH, PANEL, TILE_ROWS
+from launcher.storage import INT4, INT8, STORAGES, Storage
+from launcher.util.sizes import ceil_div
 
-# Places in a job. The first of the sizes is the kernel's own index.
+# Places in a job. Before its sizes come the indices of its kernel and of its prologue, which is -1 if it has none.
 ITEMS_WORD, SIZES_WORD, FIRST_BUFFER_WORD = range(3)
+FIRST_SIZE = 2
 MOST_JOB_WORDS = 32
 # What `linear` can apply. Its size `activation` is a place in this.
 FUSED_ACTIVATIONS = (None, "gelu_tanh", "gelu_erf")
@@ -38,10 +41,17 @@ class Signature:
     inputs: Mapping[str, Buffer]
     outputs: Mapping[str, Buffer]
     in_place: Mapping[str, str] = field(default_factory=dict)  # each output that takes an input's memory
+    # A kernel that first runs on the same job, with as many items as the first input counts. It saves a call of XLA's.
+    prologue: str | None = None
 
     @property
     def buffers(self) -> dict[str, Buffer]:
         return {**self.inputs, **self.outputs}
+
+    @property
+    def kernels(self) -> tuple[str, ...]:
+        """The names of those that run, in order."""
+        return (self.prologue, self.name) if self.prologue else (self.name,)
 
     def ordered_sizes(self, sizes: Mapping[str, int]) -> list[int]:
         self._require_names("sizes", self.sizes, sizes)
@@ -75,11 +85,19 @@ def _ints(*shape: str | int) -> Buffer:
     return Buffer("int32", shape)
 
 
-def _packed(storage: Storage) -> Buffer:
-    """A packed matrix. Floats travel as unsigned integers, or XLA would widen those that pass through a loop."""
+def _packed(storage: Storage, runs: str = "runs") -> Buffer:
+    """A packed matrix, whose panels are runs of groups or of steps.
+
+    Floats travel as unsigned integers, or XLA would widen those that pass through a loop.
+    """
     if storage.group:
-        return _ints("panels", "groups", panel_bytes(storage, storage.group) // 4)
-    return Buffer(f"uint{storage.bits}", ("panels", "inputs", PANEL))
+        return _ints("panels", runs, panel_bytes(storage, storage.group) // 4)
+    return Buffer(f"uint{storage.bits}", ("panels", runs, PANEL, step_inputs(storage)))
+
+
+def runs_of(storage: Storage, inputs: int) -> int:
+    """The groups, or else the steps, in a panel."""
+    return ceil_div(inputs, storage.group or step_inputs(storage))
 
 
 NORMALIZE = Signature(
@@ -87,13 +105,6 @@ NORMALIZE = Signature(
     sizes=("rows", "width"),
     inputs={"epsilon": _floats(), "x": _floats("rows", "width"), "scale": _floats("width"), "bias": _floats("width")},
     outputs={"y": _floats("rows", "width")},
-)
-
-QUANTIZE_ACTIVATIONS = Signature(
-    "quantize_activations",
-    sizes=("rows", "inputs", "padded_inputs"),
-    inputs={"x": _floats("rows", "inputs")},
-    outputs={"y": Buffer("int16", ("rows", "padded_inputs")), "scales": _floats("rows")},
 )
 
 # The types of the key-value cache. As integers, each key and each value has a float32 scale, so none is out of range.
@@ -141,29 +152,33 @@ def attend(storage: Storage) -> Signature:
     )
 
 
-def linear(storage: Storage) -> Signature:
+def linear(product: Product) -> Signature:
+    """A narrow product's prologue rounds (x - means) * factors into `narrowed`, which the tiles then read.
+
+    A row is wide if it has a second term there, as integers do whose sum of squares is over the limit.
+    """
+    inputs = {
+        "num_tokens": _ints(1),
+        "x": _floats("rows", "width"),
+        "weight": _packed(product.weights),
+        "bias": _floats("padded_outputs"),
+        "residual": _floats("rows", "residual_width"),
+    }
+    outputs = {"y": _floats("rows", "outputs"), "scratch": _floats("threads", product.terms, "rows", BLOCK)}
+    if product.widens_slabs:
+        outputs |= {"widened": _floats("threads", DEPTH, BLOCK)}
+    if product.is_narrow:
+        inputs |= {"means": _floats("width"), "factors": _floats("width"), "limit": _floats(1)}
+        outputs |= {"narrowed": _ints(product.terms, "rows", "words"), "is_wide": _ints("rows")}
     return Signature(
-        f"linear_{storage.name}",
+        f"linear_{product.name}",
         sizes=(
-            "rows",
-            "inputs",
-            "outputs",
-            "padded_outputs",
-            "panels",
-            "groups",
-            "residual_width",
-            "activation",
-            "threads",
+            *("rows", "width", "words", "inputs", "outputs", "padded_outputs", "panels", "runs"),
+            *("residual_width", "activation", "threads"),
         ),
-        inputs={
-            "num_tokens": _ints(1),
-            "x": Buffer("int16" if storage.group else "float32", ("rows", "inputs")),
-            "x_scales": _floats("rows"),
-            "weight": _packed(storage),
-            "bias": _floats("padded_outputs"),
-            "residual": _floats("rows", "residual_width"),
-        },
-        outputs={"y": _floats("rows", "outputs"), "scratch": _floats("threads", "rows", BLOCK)},
+        inputs=inputs,
+        outputs=outputs,
+        prologue=f"narrow_{product.name}" if product.is_narrow else None,
     )
 
 
@@ -171,7 +186,7 @@ def pack(storage: Storage) -> Signature:
     """The source lands in the packed matrix from `first_row` and `first_column` on."""
     return Signature(
         f"pack_{storage.name}",
-        sizes=("rows", "columns", "row_stride", "column_stride", "first_row", "first_column", "panels", "inputs"),
+        sizes=("rows", "columns", "row_stride", "column_stride", "first_row", "first_column", "panels", "runs"),
         inputs={"source": Buffer(storage.name, ("rows", "columns"), is_strided=True)},
         outputs={"packed": _packed(storage)},
     )
@@ -180,20 +195,22 @@ def pack(storage: Storage) -> Signature:
 def quantize(source: Storage, result: Storage) -> Signature:
     return Signature(
         f"quantize_{source.name}_to_{result.name}",
-        sizes=("panels", "inputs", "groups"),
-        inputs={"source": _packed(source), "means": _floats("inputs"), "factors": _floats("inputs")},
+        sizes=("panels", "inputs", "source_runs", "runs"),
+        inputs={"source": _packed(source, "source_runs"), "means": _floats("inputs"), "factors": _floats("inputs")},
         outputs={"packed": _packed(result)},
     )
 
 
 FLOAT_STORAGES = [storage for storage in STORAGES.values() if not storage.group]
-INTEGER_STORAGES = [storage for storage in STORAGES.values() if storage.group]
+NARROW_PRODUCTS = (Product(STORAGES["bfloat16"], "bfloat16"), Product(INT8, "int8"), Product(INT4, "int8"))
+PRODUCTS = (*map(Product, FLOAT_STORAGES), *NARROW_PRODUCTS)
+# The sources and results of `quantize`.
+ROUNDINGS = (*((source, result) for source in FLOAT_STORAGES for result in (INT8, INT4)), (INT8, INT4))
 SIGNATURES = (
     NORMALIZE,
-    QUANTIZE_ACTIVATIONS,
     allocate(FLOAT_CACHE),
     *map(attend, CACHE_STORAGES),
-    *map(linear, STORAGES.values()),
+    *map(linear, PRODUCTS),
     *map(pack, FLOAT_STORAGES),
-    *(quantize(source, result) for source in FLOAT_STORAGES for result in INTEGER_STORAGES),
+    *(quantize(source, result) for source, result in ROUNDINGS),
 )

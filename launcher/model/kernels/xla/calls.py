@@ -14,14 +14,12 @@ from launcher.model.kernels import ACTIVATIONS, Pieces
 from launcher.model.kernels.xla.decode_attention import DecodeMetadata, decode_attention
 from launcher.model.kernels.xla.prefill_attention import PrefillMetadata, prefill_attention
 from launcher.model.kernels.xla.products import Arithmetic, dequantize
-from launcher.model.kernels.xla.rounding import quantize
 from launcher.model.kv_cache import LayerCache
+from launcher.model.rounding import round_matrix
 from launcher.model.weights import LayerNorm, Linear
 from launcher.spec import Activation
 from launcher.storage import Storage
-from launcher.util.copying import copy_values
-from launcher.util.sizes import ceil_div
-from launcher.util.threads import run_in_threads
+from launcher.util.copying import join_pieces
 
 _EXACT = Arithmetic()
 
@@ -34,6 +32,7 @@ class XlaKernels:
 
     def __init__(self, arithmetic: Arithmetic = _EXACT, loading_threads: int = 1) -> None:
         self._arithmetic = arithmetic
+        self.operand_type = arithmetic.operand_type
         self.cache_type = arithmetic.operand_type
         self.native_types = arithmetic.native_types
         self.loading_threads = loading_threads
@@ -43,21 +42,24 @@ class XlaKernels:
     def padded_outputs(self, outputs: int) -> int:
         return outputs
 
+    def prepare(self, storage: Storage) -> None:
+        pass
+
     def pack(self, pieces: Pieces, inputs: int, outputs: int, dtype: np.dtype, kept: bool = True) -> np.ndarray:
-        matrix = np.zeros((inputs, outputs), dtype)
+        return join_pieces(pieces, (inputs, outputs), dtype, self.loading_threads)
 
-        def copy(piece: tuple[tuple[int, ...], np.ndarray]) -> None:
-            (row, column), values = piece
-            copy_values(values, matrix[row : row + values.shape[0], column : column + values.shape[1]])
+    def pack_integers(self, integers: np.ndarray, scales: np.ndarray, storage: Storage) -> Any:
+        if storage.bits == 4:  # each byte holds an input from either half of the group
+            low, high = np.split(integers, 2, axis=1)
+            integers = high << 4 | low & 15
+        return integers, scales[:, None]
 
-        run_in_threads(copy, pieces, self.loading_threads)
-        return matrix
-
-    def sample_columns(self, layer: Linear, count: int) -> np.ndarray:
-        return np.asarray(layer.weight[:, :: ceil_div(layer.outputs, count)])
+    def read_columns(self, layer: Linear, columns: np.ndarray) -> np.ndarray:
+        return np.asarray(layer.weight[:, columns], np.float32)
 
     def quantize(self, layer: Linear, storage: Storage, means: np.ndarray, factors: np.ndarray) -> Any:
-        return quantize(np.asarray(layer.weight), storage, means, factors, self.loading_threads)
+        integers, scales = round_matrix(np.asarray(layer.weight), storage, means, factors, self.loading_threads)
+        return self.pack_integers(integers, scales, storage)
 
     def empty_cache(self, pages: int, heads: int, head_dim: int) -> LayerCache:
         zeros = jnp.zeros((pages, PAGE, heads, head_dim), self.cache_type)
@@ -65,7 +67,8 @@ class XlaKernels:
 
     def look_up(self, table: Linear, columns: Array) -> Array:
         own = jax.tree.map(lambda part: part[..., columns], table.weight)
-        return jnp.transpose(dequantize(own, table.storage) if table.storage.group else own.astype(jnp.float32))
+        values = dequantize(own, table.storage) if table.storage.group else own.astype(jnp.float32)
+        return jnp.transpose(values[: table.inputs])
 
     def normalize(self, x: Array, norm: LayerNorm, epsilon: float, num_tokens: Array) -> Array:
         centred = x - x.mean(-1, keepdims=True)
@@ -80,6 +83,10 @@ class XlaKernels:
         activation: Activation | None = None,
         residual: Array | None = None,
     ) -> Array:
+        if layer.input_mean is not None:
+            x = x - layer.input_mean
+        if layer.input_scale is not None:
+            x = x * layer.input_scale
         if layer.storage.group:
             y = self._arithmetic.integer_product(x, layer.weight, layer.storage)
         else:

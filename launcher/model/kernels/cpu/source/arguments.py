@@ -6,7 +6,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from launcher.model.kernels.cpu.signatures import FIRST_BUFFER_WORD, MOST_JOB_WORDS, SIZES_WORD, Signature
+from launcher.model.kernels.cpu.signatures import FIRST_BUFFER_WORD, FIRST_SIZE, MOST_JOB_WORDS, SIZES_WORD, Signature
 from launcher.model.kernels.cpu.source.numba_internals import named_tuple_type, pack_array, primitive
 from launcher.model.kernels.cpu.source.primitives import I32, I64
 
@@ -22,7 +22,7 @@ def job_reader(signature: Signature) -> Any:
 
         (job,) = args
         header = element(job, I64, SIZES_WORD)
-        sizes = [b.sext(element(header, I32, 1 + index), I64) for index in range(len(signature.sizes))]
+        sizes = [b.sext(element(header, I32, FIRST_SIZE + index), I64) for index in range(len(signature.sizes))]
         addresses = [element(job, I64, FIRST_BUFFER_WORD + index) for index in range(len(signature.buffers))]
         return pack_array(b, sizes + addresses)
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from launcher.mesh.shapes import PAGE
 from launcher.model.kernels.cpu import signatures
+from launcher.model.kernels.cpu.layout import Product
 from launcher.model.kernels.cpu.source.arguments import job_reader
 from launcher.model.kernels.cpu.source.numba_internals import native
 from launcher.model.kernels.cpu.source.pages import apply_scales, head_at, vector_writer
@@ -50,7 +51,7 @@ def _exponentiate(address: int, count: int, scale: np.float32) -> np.float32:
 
 def attention_kernel(storage: Storage) -> Kernel:
     read_job = job_reader(signatures.attend(storage))
-    product = tile_product(storage)
+    product = tile_product(Product(storage))
     write = vector_writer(storage)
     has_scales = storage == signatures.INTEGER_CACHE
     item_bytes = storage.bits // 8

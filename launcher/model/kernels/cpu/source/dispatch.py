@@ -8,7 +8,7 @@ taken, so a sleeping or descheduled worker delays nothing.
 from numba import types
 
 from launcher.model.kernels.cpu import control_block
-from launcher.model.kernels.cpu.signatures import ITEMS_WORD, SIZES_WORD
+from launcher.model.kernels.cpu.signatures import FIRST_BUFFER_WORD, ITEMS_WORD, SIZES_WORD
 from launcher.model.kernels.cpu.source.numba_internals import native
 from launcher.model.kernels.cpu.source.primitives import (
     atomic_add,
@@ -75,8 +75,14 @@ def _has_items(thread: int) -> bool:
 
 @native()
 def _run_job(job: int) -> None:
-    items = ints(longs(job)[ITEMS_WORD])[0]
-    kernel_index = ints(longs(job)[SIZES_WORD])[0]
+    indices = ints(longs(job)[SIZES_WORD])
+    if indices[1] >= 0:
+        _run_kernel(job, indices[1], ints(longs(job)[FIRST_BUFFER_WORD])[0])
+    _run_kernel(job, indices[0], ints(longs(job)[ITEMS_WORD])[0])
+
+
+@native()
+def _run_kernel(job: int, kernel_index: int, items: int) -> None:
     kernel = atomic_load(control_block.ADDRESSES + kernel_index)
     if items < 2 or not compare_and_swap(control_block.TAKEN, 0, 1):  # another device has the workers
         call_kernel(kernel, job, 0, items, 0)

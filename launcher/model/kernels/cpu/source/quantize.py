@@ -1,91 +1,66 @@
-"""Rounds weights and activations to the integers that the integer tiles multiply.
-
-A word of weights holds a few consecutive inputs of one column: the even ones in its low half and the odd ones in
-its high half, lowest bits first. A weight is the 16-bit integer that results from shifting its field to the top.
-The fields below it stay in as a fraction, which its rounding allows for. That saves the tile most of its shifts.
+"""Rounds a packed matrix to the nearest integers, as `model/rounding.py` does, but fast enough to make a draft model
+between two tokens. An item is one panel.
 """
 
 from functools import partial
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 
 from launcher.model.kernels.cpu import signatures
+from launcher.model.kernels.cpu.layout import field_shifts, panel_bytes, step_bytes, step_inputs
 from launcher.model.kernels.cpu.source import vectors as v
 from launcher.model.kernels.cpu.source.arguments import job_reader
-from launcher.model.kernels.cpu.source.numba_internals import for_range, native, primitive, stack_variable
-from launcher.model.kernels.cpu.source.primitives import (
-    I8,
-    I64,
-    ROUNDER,
-    Kernel,
-    bits_of,
-    float_of,
-    floats,
-    shorts,
-)
+from launcher.model.kernels.cpu.source.numba_internals import for_range, primitive, stack_variable
+from launcher.model.kernels.cpu.source.primitives import I8, I32, I64, ROUNDER, Kernel
 from launcher.model.kernels.cpu.source.vectors import FLOATS, WORDS, at, splat
-from launcher.model.kernels.cpu.target import LANES, PANEL, panel_bytes
-from launcher.storage import INT8, Storage
-
-_SPAN = INT8.group
-_LARGEST_SPAN = np.float32(32700)  # so neither a value nor a group's sum of products overflows
-_read_activations_job = job_reader(signatures.QUANTIZE_ACTIVATIONS)
-
-
-@native("reassoc")
-def _total_size(address: int, count: int) -> np.float32:
-    total = np.float32(1e-30)
-    for index in range(count):
-        total += abs(floats(address)[index])
-    return total
-
-
-def quantize_activations(job: int, first: int, last: int, _thread: int) -> int:
-    """Activations to int16, with a scale for each row. In 8 bits, these models' outliers would swamp the rest."""
-    args = _read_activations_job(job)
-    for row in range(first, last):
-        x = args.x + 4 * row * args.inputs
-        y = shorts(args.y + 2 * row * args.padded_inputs)
-        largest = 0
-        for start in range(0, args.inputs, _SPAN):
-            size = _total_size(x + 4 * start, min(_SPAN, args.inputs - start))
-            largest = max(largest, bits_of(size) & 0x7FFFFFFF)  # as integers, so that NaN wins and lives on
-        floats(args.scales)[row] = float_of(largest) / _LARGEST_SPAN
-        factor = _LARGEST_SPAN / float_of(largest)
-        for index in range(args.inputs):
-            y[index] = np.int16(bits_of(floats(x)[index] * factor + ROUNDER))
-        for index in range(args.inputs, args.padded_inputs):
-            y[index] = 0
-    return 0
+from launcher.model.kernels.cpu.target import LANES, PANEL
+from launcher.storage import Storage
 
 
 def quantize_kernel(source: Storage, result: Storage) -> Kernel:
-    """The kernel that rounds a packed matrix of floats. An item is one panel."""
     read_job = job_reader(signatures.quantize(source, result))
-    quantize_group = primitive(types.int64(*[types.int64] * 5), partial(_emit_group, source, result))
+    quantize_group = primitive(types.int64(*[types.int64] * 6), partial(_emit_group, source, result))
     group = result.group
-    input_bytes = panel_bytes(source, 1)
     group_bytes = panel_bytes(result, group)
+    run_bytes = panel_bytes(source, source.group or step_inputs(source))
 
     def quantize(job: int, first: int, last: int, _thread: int) -> int:
         args = read_job(job)
         for panel in range(first, last):
+            read = args.source + panel * args.source_runs * run_bytes
             for start in range(0, args.inputs, group):
-                read = args.source + (panel * args.inputs + start) * input_bytes
-                write = args.packed + (panel * args.groups + start // group) * group_bytes
-                count = min(group, args.inputs - start)
-                quantize_group(read, count, args.means + 4 * start, args.factors + 4 * start, write)
+                write = args.packed + (panel * args.runs + start // group) * group_bytes
+                quantize_group(read, start, min(group, args.inputs - start), args.means, args.factors, write)
         return 0
 
     return quantize
 
 
+def _load_input(b: ir.IRBuilder, storage: Storage, panel: ir.Value, index: ir.Value) -> list[ir.Value]:
+    """A panel's weights for one input, as two float32 vectors."""
+    per_step = I64(step_inputs(storage))
+    size = step_bytes(storage)
+    if storage.group:
+        panel = at(b, panel, b.udiv(index, I64(storage.group)), panel_bytes(storage, storage.group))
+        index = b.urem(index, I64(storage.group))
+    halves = [at(b, at(b, panel, b.udiv(index, per_step), size), half, size // 2) for half in range(2)]
+    if step_inputs(storage) == 1:
+        return [v.load_floats(b, storage.name, half) for half in halves]
+    shift = v.spread(b, b.trunc(b.mul(b.urem(index, per_step), I64(storage.bits)), I32))
+    fields = [b.lshr(v.load(b, half, WORDS), shift) for half in halves]
+    if not storage.group:
+        return [v.widen_bfloat16(b, field, 0) for field in fields]
+    assert storage.bits == 8
+    scales = v.load_scales(b, at(b, panel, storage.group // step_inputs(storage), size))
+    integers = [b.sub(splat(storage.highest), b.and_(field, splat(0xFF))) for field in fields]
+    return [b.fmul(b.sitofp(each, FLOATS), scale) for each, scale in zip(integers, scales, strict=True)]
+
+
 def _emit_group(source: Storage, result: Storage, b: ir.IRBuilder, args: Any) -> ir.Value:
     """Rounds one group of one panel: it finds each column's peak, then stores the scales, then the words."""
-    read, count, means, factors, write = args
+    read, start, count, means, factors, write = args
     read, means, factors, write = (v.pointer(b, address) for address in (read, means, factors, write))
     values = b.bitcast(stack_variable(b, ir.ArrayType(FLOATS, 2 * result.group)), I8.as_pointer())
     peaks = [stack_variable(b, WORDS) for _ in range(2)]
@@ -96,54 +71,44 @@ def _emit_group(source: Storage, result: Storage, b: ir.IRBuilder, args: Any) ->
         return at(b, at(b, values, index, 4 * PANEL), half, 4 * LANES)
 
     with for_range(b, count) as loop:
-        mean = v.broadcast(b, at(b, means, loop.index, 4), FLOATS)
-        factor = v.broadcast(b, at(b, factors, loop.index, 4), FLOATS)
-        row = at(b, read, loop.index, panel_bytes(source, 1))
-        for half, weights in enumerate(v.load_panel(b, source.name, row)):
+        index = b.add(start, loop.index)
+        mean = v.broadcast(b, at(b, means, index, 4), FLOATS)
+        factor = v.broadcast(b, at(b, factors, index, 4), FLOATS)
+        for half, weights in enumerate(_load_input(b, source, read, index)):
             value = b.fmul(b.fsub(weights, mean), factor)
-            peak = b.load(peaks[half])
             v.store(b, value_at(loop.index, half), value)
-            size = b.and_(b.bitcast(value, WORDS), splat(0x7FFFFFFF))  # as an integer, so that NaN is the largest
-            b.store(b.select(b.icmp_signed(">", size, peak), size, peak), peaks[half])
+            rank = _rotated(b, b.bitcast(value, WORDS), 1)  # by size and then by sign; NaN ranks highest
+            peak = b.load(peaks[half])
+            b.store(b.select(b.icmp_unsigned(">", rank, peak), rank, peak), peaks[half])
     with for_range(b, I64(result.group), start=count) as loop:
         for half in range(2):
             v.store(b, value_at(loop.index, half), FLOATS(None))
 
-    per_word = 32 // result.bits
-    shrink = 1 / (result.largest * (1 << 16 - result.bits))
-    scales = [_to_bfloat16(b, b.fmul(b.bitcast(b.load(peak), FLOATS), splat(shrink, FLOATS))) for peak in peaks]
-    v.store(b, at(b, write, result.group // per_word, 4 * PANEL), b.or_(b.lshr(scales[0], splat(16)), scales[1]))
+    steps = result.group // step_inputs(result)
+    shrink = splat(1 / result.lowest, FLOATS)
+    signed_peaks = [b.bitcast(_rotated(b, b.load(peak), 31), FLOATS) for peak in peaks]
+    scales = [v.to_bfloat16(b, b.fmul(peak, shrink)) for peak in signed_peaks]
+    v.store(b, at(b, write, steps, 4 * PANEL), b.or_(b.lshr(scales[0], splat(16)), scales[1]))
     for half, scale in enumerate(scales):
-        inverse = b.fdiv(splat(2.0 ** (result.bits - 16), FLOATS), b.bitcast(scale, FLOATS))
-        with for_range(b, I64(result.group // per_word)) as loop:
-            places = (b.add(b.mul(loop.index, I64(per_word)), I64(place)) for place in range(per_word))
-            exact = [b.fmul(v.load(b, value_at(place, half), FLOATS), inverse) for place in places]
-            low, high = (_pack_fields(b, exact[parity::2], result.bits) for parity in range(2))
-            word = b.or_(low, b.shl(high, splat(16)))
+        inverse = b.fdiv(splat(1.0, FLOATS), b.bitcast(scale, FLOATS))
+        with for_range(b, I64(steps)) as loop:
+            word = WORDS(None)
+            for place, shift in enumerate(field_shifts(result).tolist()):
+                index = b.add(b.mul(loop.index, I64(step_inputs(result))), I64(place))
+                exact = b.fmul(v.load(b, value_at(index, half), FLOATS), inverse)
+                word = b.or_(word, b.shl(_nearest_field(b, exact, result), splat(shift)))
             v.store(b, at(b, at(b, write, loop.index, 4 * PANEL), half, 4 * LANES), word)
     return I64(0)
 
 
-def _pack_fields(b: ir.IRBuilder, exact: list[ir.Value], bits: int) -> ir.Value:
-    """Half a word of consecutive fields, each rounded to allow for the fraction that those below it add."""
-    packed = WORDS(None)
-    lowest = -(1 << bits - 1)
-    for index, value in enumerate(exact):
-        fraction = b.fmul(b.sitofp(packed, FLOATS), splat(2.0 ** (-bits * index), FLOATS))
-        field = b.and_(_nearest_within(b, b.fsub(value, fraction), lowest, -lowest - 1), splat((1 << bits) - 1))
-        packed = b.or_(packed, b.shl(field, splat(bits * index)))
-    return packed
+def _rotated(b: ir.IRBuilder, words: ir.Value, bits: int) -> ir.Value:
+    return b.or_(b.shl(words, splat(bits)), b.lshr(words, splat(32 - bits)))
 
 
-def _to_bfloat16(b: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    """Rounds to the nearest even, in the high half of each word."""
-    bits = b.bitcast(value, WORDS)
-    nudge = b.add(b.and_(b.lshr(bits, splat(16)), splat(1)), splat(0x7FFF))
-    return b.and_(b.select(b.fcmp_ordered("ord", value, value), b.add(bits, nudge), bits), splat(-0x10000))
-
-
-def _nearest_within(b: ir.IRBuilder, value: ir.Value, low: int, high: int) -> ir.Value:
-    """The nearest integer from `low` to `high`, in the low bits of each word."""
-    for order, bound in (("<", high), (">", low)):
+def _nearest_field(b: ir.IRBuilder, value: ir.Value, storage: Storage) -> ir.Value:
+    """The nearest integer that the storage has, as it is stored."""
+    for order, bound in (("<", storage.highest), (">", storage.lowest)):
         value = b.select(b.fcmp_ordered(order, value, splat(float(bound), FLOATS)), value, splat(float(bound), FLOATS))
-    return b.bitcast(b.fadd(value, splat(float(ROUNDER), FLOATS)), WORDS)
+    rounder = splat(float(ROUNDER), FLOATS)
+    nearest = b.sub(b.bitcast(b.fadd(value, rounder), WORDS), b.bitcast(rounder, WORDS))
+    return b.sub(splat(storage.highest), nearest)

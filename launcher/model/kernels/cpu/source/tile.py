@@ -7,32 +7,29 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
+from launcher.model.kernels.cpu.layout import Product, panel_bytes, step_bytes, step_inputs
 from launcher.model.kernels.cpu.source import vectors as v
+from launcher.model.kernels.cpu.source.dot_products import add_bfloat16_products, byte_dot
 from launcher.model.kernels.cpu.source.numba_internals import declare, for_range, primitive, stack_variable
 from launcher.model.kernels.cpu.source.primitives import I8, I32, I64
-from launcher.model.kernels.cpu.source.vectors import FLOATS, WORDS, at
-from launcher.model.kernels.cpu.target import BLOCK, LANES, PANEL, TILE_ROWS, panel_bytes
-from launcher.storage import Storage
+from launcher.model.kernels.cpu.source.vectors import BYTES, FLOATS, WORDS, at
+from launcher.model.kernels.cpu.target import BLOCK, LANES, PANEL, TILE_ROWS
 
 _CACHE_LINE = 64
 
 
-def tile_product(storage: Storage) -> Any:
+def tile_product(product: Product) -> Any:
     """`f(rows, x, x_stride, w, panel_stride, depth, y, y_stride, ahead, ahead_stride)` adds x @ w to y.
 
-    x is [rows, depth], float32 or, for integer weights, int16. w is packed [depth, BLOCK] and y is float32
-    [rows, BLOCK]; strides are in bytes. Each output is summed in input order, whatever `rows` is. A tile of over
-    two rows also asks the caches for each panel's bytes from `ahead` on, moving `ahead_stride` in each step.
+    x is [rows, depth], w is packed [depth, BLOCK] and y is float32 [rows, BLOCK]; strides are in bytes. Each output is
+    summed in input order, whatever `rows` is. A tile of integers or of over two rows also asks the caches for each
+    panel's bytes from `ahead` on, moving `ahead_stride` in each step.
     """
-    return primitive(types.int64(*[types.int64] * 10), partial(_call_tile, storage))
+    return primitive(types.int64(*[types.int64] * 10), partial(_call_tile, product))
 
 
-def inputs_per_step(storage: Storage) -> int:
-    return 32 // storage.bits if storage.group else 1
-
-
-def _call_tile(storage: Storage, caller: ir.IRBuilder, args: Any) -> ir.Value:
-    function = declare(caller, f"tile_{storage.name}", I64, *[I64] * len(args))
+def _call_tile(product: Product, caller: ir.IRBuilder, args: Any) -> ir.Value:
+    function = declare(caller, f"tile_{product.name}", I64, *[I64] * len(args))
     if function.is_declaration:
         function.attributes.add("noinline")  # inlined, its loops lose their registers to the caller's values
         b = ir.IRBuilder(function.append_basic_block())
@@ -41,7 +38,7 @@ def _call_tile(storage: Storage, caller: ir.IRBuilder, args: Any) -> ir.Value:
         for rows in range(1, TILE_ROWS + 1):
             b.position_at_end(b.append_basic_block())
             switch.add_case(I64(rows), b.block)
-            _Tile(b, storage, rows, function.args[1:]).emit()
+            _TILES[product.inputs](b, product, rows, function.args[1:]).emit()
             b.branch(done)
         b.position_at_end(done)
         b.ret(I64(0))
@@ -49,75 +46,77 @@ def _call_tile(storage: Storage, caller: ir.IRBuilder, args: Any) -> ir.Value:
 
 
 class _Tile:
-    """Writes the instructions of a tile of one height."""
+    """Writes the instructions of a tile of one height, for float32 inputs. Narrow weights are widened in registers."""
 
-    def __init__(self, b: ir.IRBuilder, storage: Storage, rows: int, args: Any) -> None:
+    x_type = FLOATS
+    sum_type = FLOATS
+
+    def __init__(self, b: ir.IRBuilder, product: Product, rows: int, args: Any) -> None:
         x, x_stride, w, self.panel_stride, self.depth, y, y_stride, ahead, self.ahead_stride = args
         self.b = b
-        self.storage = storage
+        self.product = product
+        self.storage = product.weights
         self.w = v.pointer(b, w)
         self.ahead = v.pointer(b, ahead)
         self.x_rows = [at(b, v.pointer(b, x), x_stride, row) for row in range(rows)]
         self.y_rows = [at(b, v.pointer(b, y), y_stride, row) for row in range(rows)]
         # As many panels as the registers hold sums for. Reading several streams at once also raises the bandwidth.
         self.panels = 2 if LANES == 16 else {1: 4, 2: 2}.get(rows, 1)
-        self.kind = WORDS if storage.group else FLOATS
-        self.sums = [[stack_variable(b, self.kind) for _ in range(2 * self.panels)] for _ in range(rows)]
-        self.step_bytes = PANEL * inputs_per_step(storage) * storage.bits // 8
+        self.sums = [[stack_variable(b, self.sum_type) for _ in range(2 * self.panels)] for _ in range(rows)]
+        self.step_bytes = step_bytes(self.storage)
+        self.step_words = step_inputs(self.storage) // product.inputs_per_word  # of x
 
     def emit(self) -> None:
-        b, storage = self.b, self.storage
+        b = self.b
         with for_range(b, I64(BLOCK // (PANEL * self.panels))) as sweep:
             first = b.mul(sweep.index, I64(self.panels))
             starts = [b.mul(b.add(first, I64(panel)), self.panel_stride) for panel in range(self.panels)]
-            if not storage.group:
-                self._sum(starts, I64(0), I64(0), self.depth)
-                for output, total, _ in self._outputs(first):
-                    v.store(b, output, b.fadd(v.load(b, output, FLOATS), total))
-                return
-            steps = storage.group // inputs_per_step(storage)
-            with for_range(b, b.udiv(self.depth, I64(storage.group))) as group:
-                offset = b.mul(group.index, I64(panel_bytes(storage, storage.group)))
-                self._sum(starts, offset, b.mul(group.index, I64(steps)), I64(steps))
-                ends = (at(b, b.gep(self.w, [b.add(start, offset)]), steps, self.step_bytes) for start in starts)
-                scales = [scale for end in ends for scale in v.load_panel(b, "bfloat16", end)]
-                for output, total, vector in self._outputs(first):
-                    added = v.multiply_add(b, b.sitofp(total, FLOATS), scales[vector], v.load(b, output, FLOATS))
-                    v.store(b, output, added)
+            self._sweep(starts, [at(b, y, first, 4 * PANEL) for y in self.y_rows])
 
-    def _sum(self, starts: list[ir.Value], offset: ir.Value, first_step: ir.Value, steps: ir.Value) -> None:
-        """Leaves in `sums` the products of `steps` steps, whose weights lie `offset` bytes into each panel."""
+    def _sweep(self, starts: list[ir.Value], y_rows: list[ir.Value]) -> None:
+        """Adds to `y_rows` the products with the panels that lie `starts` bytes into w."""
         b = self.b
-        multiply_add = v.add_pair_products if self.storage.group else v.multiply_add
+        steps = b.udiv(self.depth, I64(step_inputs(self.storage)))
+        self._sum(starts, self.w, self.x_rows, I64(0), steps)
+        for y, row_sums in zip(y_rows, self.sums, strict=True):
+            for output, total in self._outputs(y, row_sums):
+                v.store(b, output, b.fadd(v.load(b, output, FLOATS), total))
+
+    def _operand(self, address: ir.Value, word: int) -> ir.Value:
+        """The weights of LANES columns that meet the step's given word of x."""
+        return v.load_floats(self.b, self.storage.name, address, word)
+
+    def _multiply_add(self, x: ir.Value, weights: ir.Value, total: ir.Value) -> ir.Value:
+        return v.multiply_add(self.b, x, weights, total)
+
+    def _sum(
+        self, starts: list[ir.Value], w: ir.Value, x_rows: list[ir.Value], first_step: ir.Value, steps: ir.Value
+    ) -> None:
+        """Leaves in `sums` the products of `steps` steps from `w` and `x_rows` on."""
+        b = self.b
         for row_sums in self.sums:
             for total in row_sums:
-                b.store(self.kind(None), total)
+                b.store(self.sum_type(None), total)
         with for_range(b, steps) as loop:
-            step = b.add(first_step, loop.index)
-            weights = [at(b, b.gep(self.w, [b.add(start, offset)]), loop.index, self.step_bytes) for start in starts]
-            self._prefetch(starts, step)
-            for word, columns in self._columns(weights, step):
-                for x, row_sums in zip(self.x_rows, self.sums, strict=True):
-                    spread = v.broadcast(b, at(b, x, word, 4), self.kind)
+            panels = [at(b, b.gep(w, [start]), loop.index, self.step_bytes) for start in starts]
+            vectors = [at(b, panel, half, self.step_bytes // 2) for panel in panels for half in range(2)]
+            self._prefetch(starts, b.add(first_step, loop.index))
+            for word in range(self.step_words):
+                columns = self._columns(vectors, word)
+                for x, row_sums in zip(x_rows, self.sums, strict=True):
+                    spread = v.broadcast(b, at(b, at(b, x, loop.index, 4 * self.step_words), word, 4), self.x_type)
                     for total, column in zip(row_sums, columns, strict=True):
-                        b.store(multiply_add(b, spread, column, b.load(total)), total)
+                        b.store(self._multiply_add(spread, column, b.load(total)), total)
 
-    def _columns(self, weights: list[ir.Value], step: ir.Value) -> Iterator[tuple[ir.Value, Iterable[ir.Value]]]:
-        """Each word of x that a step reads, with the vectors that it multiplies."""
-        b, storage = self.b, self.storage
-        if not storage.group:
-            yield step, [vector for address in weights for vector in v.load_panel(b, storage.name, address)]
-            return
-        pairs = inputs_per_step(storage) // 2
-        for pair in range(pairs):
-            words = (v.load(b, at(b, address, half, 4 * LANES), WORDS) for address in weights for half in range(2))
-            columns: Iterable[ir.Value] = (v.integer_pair(b, each, storage.bits, pair) for each in words)
-            if len(self.x_rows) > 1:  # a single row reads each as it needs it, since its sums leave too few registers
-                columns = list(columns)
-            yield b.add(b.mul(step, I64(pairs)), I64(pair)), columns
+    def _columns(self, vectors: list[ir.Value], word: int) -> Iterable[ir.Value]:
+        """Each sum's weights. A single row reads each as it needs it, since its sums leave too few registers."""
+        if word:
+            v.forget_loads(self.b)  # the last word's would be kept, for which there is no register
+        columns = (self._operand(address, word) for address in vectors)
+        return columns if len(self.sums) == 1 else list(columns)
 
     def _prefetch(self, starts: list[ir.Value], step: ir.Value) -> None:
-        if len(self.sums) <= 2:  # bound by memory, where it only gets in the way of the processor's own
+        if len(self.sums) <= 2 and not self.storage.group:  # bound by memory: it only gets in the processor's way
             return
         b = self.b
         prefetch = declare(b, "llvm.prefetch.p0", ir.VoidType(), I8.as_pointer(), I32, I32, I32)
@@ -126,9 +125,63 @@ class _Tile:
                 wanted = b.gep(b.gep(self.ahead, [start]), [b.add(b.mul(step, self.ahead_stride), I64(line))])
                 b.call(prefetch, [wanted, I32(0), I32(3), I32(1)])
 
-    def _outputs(self, first_panel: ir.Value) -> Iterator[tuple[ir.Value, ir.Value, int]]:
-        """Each sum's address in y, its value, and its place in the row."""
+    def _outputs(self, y: ir.Value, row_sums: list[ir.Value]) -> Iterator[tuple[ir.Value, ir.Value]]:
+        """The address in y of each of a row's sums, and its value."""
+        for vector, total in enumerate(row_sums):
+            yield at(self.b, y, vector, 4 * LANES), self.b.load(total)
+
+
+class _Bfloat16Tile(_Tile):
+    x_type = WORDS
+
+    def _operand(self, address: ir.Value, word: int) -> ir.Value:
+        return v.load(self.b, address, WORDS)
+
+    def _multiply_add(self, x: ir.Value, weights: ir.Value, total: ir.Value) -> ir.Value:
+        return add_bfloat16_products(self.b, x, weights, total)
+
+
+class _IntegerTile(_Tile):
+    """Sums each group as integers, and then scales it."""
+
+    x_type = WORDS
+    sum_type = WORDS
+
+    def __init__(self, b: ir.IRBuilder, product: Product, rows: int, args: Any) -> None:
+        super().__init__(b, product, rows, args)
+        self.dot = byte_dot(self.storage)
+
+    def _sweep(self, starts: list[ir.Value], y_rows: list[ir.Value]) -> None:
         b = self.b
-        for y, row_sums in zip(self.y_rows, self.sums, strict=True):
-            for vector, total in enumerate(row_sums):
-                yield at(b, at(b, y, first_panel, 4 * PANEL), vector, 4 * LANES), b.load(total), vector
+        size = self.storage.group
+        steps = size // step_inputs(self.storage)
+        with for_range(b, b.udiv(self.depth, I64(size))) as group:
+            w = at(b, self.w, group.index, panel_bytes(self.storage, size))
+            x_rows = [at(b, x, group.index, 4 * self.product.input_words(size)) for x in self.x_rows]
+            self._sum(starts, w, x_rows, b.mul(group.index, I64(steps)), I64(steps))
+            ends = [at(b, b.gep(w, [start]), steps, self.step_bytes) for start in starts]
+            self._add_scaled(ends, [at(b, x, size, 1) for x in x_rows], y_rows)
+
+    def _add_scaled(self, w_ends: list[ir.Value], x_ends: list[ir.Value], y_rows: list[ir.Value]) -> None:
+        """Adds a group's sums to y. The scales follow the group's weights, and its inputs."""
+        b = self.b
+        for x, y, row_sums in zip(x_ends, y_rows, self.sums, strict=True):
+            x_scale = v.broadcast(b, x, FLOATS)
+            shortfall = v.broadcast(b, at(b, x, 1, 4), WORDS)
+            scales = (scale for end in w_ends for scale in v.load_scales(b, end))
+            for (output, total), scale in zip(self._outputs(y, row_sums), scales, strict=True):
+                exact = b.sitofp(b.add(self.dot.finish(b, total), shortfall), FLOATS)
+                v.store(b, output, v.multiply_add(b, exact, b.fmul(scale, x_scale), v.load(b, output, FLOATS)))
+
+    def _operand(self, address: ir.Value, word: int) -> ir.Value:
+        b = self.b
+        weights = v.load(b, address, WORDS)
+        if self.storage.bits == 4:
+            weights = b.and_(b.lshr(weights, v.splat(4 * word)), b.bitcast(v.splat(0x0F, BYTES), WORDS))
+        return self.dot.operand(b, weights)
+
+    def _multiply_add(self, x: ir.Value, weights: ir.Value, total: ir.Value) -> ir.Value:
+        return self.dot.add(self.b, x, weights, total)
+
+
+_TILES: dict[str, type[_Tile]] = {"float32": _Tile, "bfloat16": _Bfloat16Tile, "int8": _IntegerTile}

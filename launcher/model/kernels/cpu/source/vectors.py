@@ -1,18 +1,17 @@
-"""LLVM instructions on whole vectors: reading a panel of weights, and multiplying integers."""
+"""LLVM instructions on whole vectors, and the reading of a packed matrix's weights."""
 
 from llvmlite import ir
 
 from launcher.model.kernels.cpu.source.numba_internals import declare
 from launcher.model.kernels.cpu.source.primitives import I8, I16, I32, I64
-from launcher.model.kernels.cpu.target import CONVERTS_FLOAT16, CPU_FEATURES, LANES
+from launcher.model.kernels.cpu.target import CONVERTS_FLOAT16, LANES
 
 FLOAT = ir.FloatType()
-FLOATS, WORDS, SHORTS = ir.VectorType(FLOAT, LANES), ir.VectorType(I32, LANES), ir.VectorType(I16, 2 * LANES)
-_PAIR_PRODUCTS = {8: ("+avx2", "llvm.x86.avx2.pmadd.wd"), 16: ("+avx512bw", "llvm.x86.avx512.pmaddw.d.512")}
-# VNNI multiplies and adds in one instruction. It is written as assembly because the intrinsic's types differ between
-# LLVM's versions. Without {vex} it would be encoded for AVX-512, which processors with only AVX-VNNI cannot run.
-_VNNI = {8: ("+avxvnni", "{vex} vpdpwssd $3, $2, $0"), 16: ("+avx512vnni", "vpdpwssd $3, $2, $0")}
-_FEATURES = CPU_FEATURES.split(",")
+FLOATS = ir.VectorType(FLOAT, LANES)
+WORDS = ir.VectorType(I32, LANES)
+SHORTS = ir.VectorType(I16, 2 * LANES)
+BYTES = ir.VectorType(I8, 4 * LANES)
+HIGH_HALF = -0x10000
 
 
 def pointer(b: ir.IRBuilder, address: ir.Value) -> ir.Value:
@@ -35,51 +34,56 @@ def splat(value: float, kind: ir.VectorType = WORDS) -> ir.Constant:
     return kind([value] * kind.count)
 
 
+def spread(b: ir.IRBuilder, scalar: ir.Value, lanes: int = LANES) -> ir.Value:
+    """A vector with the scalar in every lane."""
+    kind = ir.VectorType(scalar.type, lanes)
+    first = b.insert_element(kind(None), scalar, I32(0))
+    return b.shuffle_vector(first, kind(None), ir.VectorType(I32, lanes)(None))
+
+
 def broadcast(b: ir.IRBuilder, address: ir.Value, kind: ir.VectorType) -> ir.Value:
-    first = b.insert_element(kind(None), load(b, address, kind.element), I32(0))
-    return b.shuffle_vector(first, kind(None), WORDS(None))
+    return spread(b, load(b, address, kind.element), kind.count)
 
 
 def multiply_add(b: ir.IRBuilder, *operands: ir.Value) -> ir.Value:
     return b.call(declare(b, f"llvm.fmuladd.v{LANES}f32", FLOATS, FLOATS, FLOATS, FLOATS), operands)
 
 
-def add_pair_products(b: ir.IRBuilder, first: ir.Value, second: ir.Value, total: ir.Value) -> ir.Value:
-    """Each word of `first` and `second` holds two 16-bit integers. Adds both products to that word of `total`."""
-    feature, instruction = _VNNI[LANES]
-    if feature in _FEATURES:
-        kind = ir.FunctionType(WORDS, [WORDS] * 3)
-        return b.asm(kind, instruction, "=v,0,v,v,~{memory}", [total, first, second], side_effect=True)
-    feature, instruction = _PAIR_PRODUCTS[LANES]
-    if feature in _FEATURES:
-        function = declare(b, instruction, WORDS, SHORTS, SHORTS)
-        total = b.add(total, b.call(function, [b.bitcast(first, SHORTS), b.bitcast(second, SHORTS)]))
-        # An empty instruction that LLVM cannot see through. It would regroup the sums, and run out of registers.
-        return b.asm(ir.FunctionType(WORDS, [WORDS]), "", "=v,0,~{memory}", [total], side_effect=True)
-    low, high = (
-        b.mul(*(b.ashr(b.shl(words, splat(shift)), splat(16)) for words in (first, second))) for shift in (16, 0)
-    )
-    return b.add(total, b.add(low, high))
+def forget_loads(b: ir.IRBuilder) -> None:
+    """An empty instruction, after which LLVM reads memory again."""
+    b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
 
-def integer_pair(b: ir.IRBuilder, words: ir.Value, bits: int, pair: int) -> ir.Value:
-    """The weights of inputs 2 * pair and 2 * pair + 1, as `quantize.py` packs them."""
-    return b.bitcast(b.shl(b.bitcast(words, SHORTS), splat(16 - bits * (pair + 1), SHORTS)), WORDS)
+def to_bfloat16(b: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """Rounds floats to the nearest even, in the high half of each word."""
+    words = ir.VectorType(I32, value.type.count)
+    bits = b.bitcast(value, words)
+    nudge = b.add(b.and_(b.lshr(bits, splat(16, words)), splat(1, words)), splat(0x7FFF, words))
+    rounded = b.select(b.fcmp_ordered("ord", value, value), b.add(bits, nudge), bits)
+    return b.and_(rounded, splat(HIGH_HALF, words))
 
 
-def load_panel(b: ir.IRBuilder, dtype: str, address: ir.Value) -> list[ir.Value]:
-    """One input's PANEL weights of a floating type, or of the cache's int16, as two float32 vectors."""
-    if dtype == "bfloat16":  # columns j and j + LANES share a word, so widening is one shift or one mask
-        words = load(b, address, WORDS)
-        return [b.bitcast(b.shl(words, splat(16)), FLOATS), b.bitcast(b.and_(words, splat(-0x10000)), FLOATS)]
+def widen_bfloat16(b: ir.IRBuilder, words: ir.Value, half: int) -> ir.Value:
+    """The low or the high bfloat16 of each word, as float32."""
+    return b.bitcast(b.and_(words, splat(HIGH_HALF)) if half else b.shl(words, splat(16)), FLOATS)
+
+
+def load_scales(b: ir.IRBuilder, address: ir.Value) -> list[ir.Value]:
+    """A panel's scales for one group, as two float32 vectors. Columns j and j + LANES share a word."""
+    words = load(b, address, WORDS)
+    return [widen_bfloat16(b, words, half) for half in range(2)]
+
+
+def load_floats(b: ir.IRBuilder, dtype: str, address: ir.Value, place: int = 0) -> ir.Value:
+    """LANES weights of a floating type or of the cache's int16, as float32. `place` picks one of a step's inputs."""
+    if dtype == "bfloat16":
+        return widen_bfloat16(b, load(b, address, WORDS), place)
     if dtype == "float32":
-        return [load(b, at(b, address, half, 4 * LANES), FLOATS) for half in range(2)]
-    halves = [address, at(b, address, LANES, 2)]
-    if dtype == "int16":
-        return [b.sitofp(load(b, half, ir.VectorType(I16, LANES)), FLOATS) for half in halves]
-    if CONVERTS_FLOAT16:
-        return [b.fpext(load(b, half, ir.VectorType(ir.HalfType(), LANES)), FLOATS) for half in halves]
-    return [_widen_float16(b, b.zext(load(b, half, ir.VectorType(I16, LANES)), WORDS)) for half in halves]
+        return load(b, address, FLOATS)
+    if dtype == "float16" and CONVERTS_FLOAT16:
+        return b.fpext(load(b, address, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
+    shorts = load(b, address, ir.VectorType(I16, LANES))
+    return b.sitofp(shorts, FLOATS) if dtype == "int16" else _widen_float16(b, b.zext(shorts, WORDS))
 
 
 def _widen_float16(b: ir.IRBuilder, bits: ir.Value) -> ir.Value:
