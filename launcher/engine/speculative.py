@@ -13,6 +13,7 @@ from functools import partial
 from statistics import fmean, median
 
 from launcher.engine.chunk import ScheduledChunk
+from launcher.engine.draft_length import DraftLength
 from launcher.engine.draft_model import make_draft_model
 from launcher.engine.executor import Executor
 from launcher.model.weights import Weights
@@ -20,7 +21,6 @@ from launcher.model.weights import Weights
 # From decode chunks, a number of steps and some weights, to the tokens that those would pick for each.
 Decode = Callable[[list[ScheduledChunk], int, Weights], list[list[int]]]
 
-_MOST_DRAFT_STEPS = 5  # past this, more of the draft model's tokens go wrong than the step that they save is worth
 _WORTH_A_DRAFT_MODEL = 48  # tokens still to come: making it takes about as long as that many save
 _MATCHES = (16, 8, 4, 2)  # tokens. The shortest is a worse bet than the draft model.
 _MOST_SEQUENCES = 4  # more leave too few rows to spare
@@ -65,6 +65,7 @@ class Proposer:
         self._drafts = Payoff()
         # The latest plain steps' times, by their number of sequences.
         self._plain_seconds: dict[int, deque[float]] = defaultdict(partial(deque, maxlen=_TIMED_STEPS))
+        self._draft_lengths: dict[int, DraftLength] = defaultdict(DraftLength)  # likewise
         self.proposed = 0
         self.accepted = 0
 
@@ -82,8 +83,9 @@ class Proposer:
         draft_model = self._ready_draft_model(chunks) if self._steps >= self._drafts.resumes_at else None
         started = self._executor.programs.clock()
         payoff = None
+        draft_steps = 0
         if not needs_timing:
-            chunks, payoff = self._propose(chunks, decode, draft_model)
+            chunks, payoff, draft_steps = self._propose(chunks, decode, draft_model)
         yield chunks
         seconds = self._executor.programs.clock() - started
         made = [max(1, chunk.sequence.num_computed - chunk.start) for chunk in chunks]
@@ -92,13 +94,15 @@ class Proposer:
             return
         cost = seconds / median(plain) if is_timed else _UNTIMED_COST
         payoff.record(fmean(made) - cost, self._steps)
+        if draft_steps and all(len(chunk.draft_tokens) == draft_steps for chunk in chunks):
+            self._draft_lengths[len(chunks)].record(draft_steps, [count - 1 for count in made], seconds)
         self.proposed += sum(len(chunk.draft_tokens) for chunk in chunks)
         self.accepted += sum(made) - len(chunks)
 
     def _propose(
         self, chunks: list[ScheduledChunk], decode: Decode, draft_model: Weights | None
-    ) -> tuple[list[ScheduledChunk], Payoff | None]:
-        """The chunks with draft tokens, and the payoff of their source if there are any."""
+    ) -> tuple[list[ScheduledChunk], Payoff | None, int]:
+        """The chunks with draft tokens, the payoff of their source if there are any, and the draft model's steps."""
         most = self._executor.kernels.spare_rows // len(chunks) - 1
         if self._steps >= self._repeats.resumes_at:
             matches = _MATCHES[:-1] if draft_model else _MATCHES
@@ -108,14 +112,15 @@ class Proposer:
             ]
         bare = [chunk for chunk in chunks if chunk.room and not chunk.draft_tokens]
         if not (draft_model and bare):
-            return chunks, self._repeats if any(chunk.draft_tokens for chunk in chunks) else None
+            has_repeats = any(chunk.draft_tokens for chunk in chunks)
+            return chunks, self._repeats if has_repeats else None, 0
         # The draft model writes to the model's own cache, at places that the model then writes again.
-        steps = min(most // 2, _MOST_DRAFT_STEPS, *(chunk.room for chunk in bare))
+        steps = min(self._draft_lengths[len(chunks)].choose(most // 2), *(chunk.room for chunk in bare))
         drafted = {
             chunk.sequence: chunk.with_draft_tokens(tokens)
             for chunk, tokens in zip(bare, decode(bare, steps, draft_model), strict=True)
         }
-        return [drafted.get(chunk.sequence, chunk) for chunk in chunks], self._drafts
+        return [drafted.get(chunk.sequence, chunk) for chunk in chunks], self._drafts, steps
 
     def _ready_draft_model(self, chunks: list[ScheduledChunk]) -> Weights | None:
         to_come = max(chunk.sequence.longest - 1 - chunk.stop for chunk in chunks)
