@@ -1,5 +1,6 @@
 """From a plan and a checkpoint's tensors to a model on the devices. Integers are calibrated once, and then cached."""
 
+import gc
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -57,7 +58,9 @@ class ModelLoader:
 
         # BLAS's own threads would spin against ours, and their number could change a last bit.
         with threadpool_limits(1, "blas"):
-            return self.plain("rounding", self._statistics())
+            statistics = self._statistics()
+            gc.collect()  # the rough model is in a cycle with its programs, and two models may not fit
+            return self.plain("rounding", statistics)
 
     def cached(self, identity: str | None) -> Loaded:
         """As `calibrated`, but from the cache if it has the weights that this identity stands for."""
@@ -82,6 +85,7 @@ class ModelLoader:
         defaults = SamplingDefaults()  # the checkpoint's own sampling options must not shape the text
         with self.progress("writing text") as report:
             texts = write_texts(rough.model(loaded, defaults), size, report)
+        gc.collect()  # likewise its cache
         with self.progress("measuring inputs") as report:
             return input_statistics(rough.model(loaded, defaults), loader.names, texts, size, report)
 

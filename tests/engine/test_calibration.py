@@ -1,6 +1,7 @@
 """Calibration through a whole load: what it measures, and what may not change its result."""
 
 import contextlib
+import gc
 import json
 from pathlib import Path
 
@@ -22,6 +23,7 @@ def test_it_measures_the_models_own_text_and_shows_each_stage(tmp_path, monkeypa
     folder = Path(tiny.save())
     texts = []
     stages = []
+    alive = {}
 
     def noted_texts(*arguments):
         texts[:] = calibration.write_texts(*arguments)
@@ -32,13 +34,16 @@ def test_it_measures_the_models_own_text_and_shows_each_stage(tmp_path, monkeypa
     @contextlib.contextmanager
     def progress(stage):
         shares = []
+        alive[stage] = len(jax.live_arrays())
         yield shares.append
         stages.append((stage, shares))
 
+    gc.collect()
     model = start_model(Preflight(ModelOptions(str(folder)), RunOptions(precision="int8")), progress=progress)
     shown = [(stage, shares) for stage, shares in stages if shares]
     assert [stage for stage, _ in shown] == ["loading", "writing text", "measuring inputs", "rounding"]
     assert all(shares == sorted(shares) and 0.9 < shares[-1] <= 1 for _, shares in shown)
+    assert alive["rounding"] <= alive["loading"] < alive["writing text"]  # the rough model has gone
 
     assert len({tuple(text) for text in texts}) == len(texts) == 16
     tokens, positions = (np.float64(tiny.tensors[f"transformer.{name}.weight"]) for name in ("wte", "wpe"))
