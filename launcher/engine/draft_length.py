@@ -1,12 +1,11 @@
 """Chooses how many tokens the draft model offers at a time, from what each number has cost on this machine."""
 
 from collections import deque
-from statistics import median
 
-# Past 5, the step that verifies them needs a second tile of rows.
-_LENGTHS = (5, 3, 2, 1)
+# Past 5, the step that verifies them needs a second tile of rows. The first, slow round goes to the least likely.
+_LENGTHS = (1, 5, 3, 2)
 _TIMINGS = 3
-_ROUNDS_BETWEEN_TRIALS = 32
+_ROUNDS_BETWEEN_TRIALS = 64
 
 
 class DraftLength:
@@ -38,4 +37,4 @@ class DraftLength:
 
     def _tokens_a_second(self, length: int) -> float:
         chance = self._accepted / self._judged
-        return sum(chance**held for held in range(length + 1)) / median(self._seconds[length])
+        return sum(chance**held for held in range(length + 1)) / min(self._seconds[length])

@@ -16,13 +16,15 @@ from launcher.model.kernels.cpu.source.vectors import BYTES, FLOATS, WORDS, at
 from launcher.model.kernels.cpu.target import BLOCK, LANES, PANEL, TILE_ROWS
 
 _CACHE_LINE = 64
+# With so few rows, a prefetch only gets in the way of the processor's own. Floats have 2.
+_ROWS_BOUND_BY_MEMORY = {"int8": 1, "int4": 0}
 
 
 def tile_product(product: Product) -> Any:
     """`f(rows, x, x_stride, w, panel_stride, depth, y, y_stride, ahead, ahead_stride)` adds x @ w to y.
 
     x is [rows, depth], w is packed [depth, BLOCK] and y is float32 [rows, BLOCK]; strides are in bytes. Each output is
-    summed in input order, whatever `rows` is. A tile of integers or of over two rows also asks the caches for each
+    summed in input order, whatever `rows` is. A tile with enough arithmetic also asks the caches for each
     panel's bytes from `ahead` on, moving `ahead_stride` in each step.
     """
     return primitive(types.int64(*[types.int64] * 10), partial(_call_tile, product))
@@ -116,7 +118,7 @@ class _Tile:
         return columns if len(self.sums) == 1 else list(columns)
 
     def _prefetch(self, starts: list[ir.Value], step: ir.Value) -> None:
-        if len(self.sums) <= 2 and not self.storage.group:  # bound by memory: it only gets in the processor's way
+        if len(self.sums) <= _ROWS_BOUND_BY_MEMORY.get(self.storage.name, 2):
             return
         b = self.b
         prefetch = declare(b, "llvm.prefetch.p0", ir.VoidType(), I8.as_pointer(), I32, I32, I32)
