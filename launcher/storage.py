@@ -41,7 +41,7 @@ INT8 = STORAGES["int8"]
 INT4 = STORAGES["int4"]
 HALF_TYPES = ("bfloat16", "float16")
 TERMS = {"bfloat16": 3, "float16": 2}  # how many numbers of each 16-bit type hold a float32, to 24 and to 22 bits
-PRECISIONS = ("auto", "bfloat16", "float16", "int8", "int4")
+PRECISIONS = ("auto", "float16", "bfloat16", "int8", "int4")  # from the most exact
 
 
 def asked_storage(precision: str, axes: Sequence[str]) -> Storage | None:

@@ -25,8 +25,6 @@ from launcher.util.validation import require_number
 if TYPE_CHECKING:
     from launcher.engine.model import Model
 
-_MOST_EXACT_FIRST = ("auto", "float16", "bfloat16", "int8", "int4")
-
 
 def run_scoring(
     model: ModelOptions, run: RunOptions, files: list[Path], stride: int | None, against: str | None, as_json: bool
@@ -44,7 +42,7 @@ def run_scoring(
     documents = DocumentList(files, preflight.vocabulary)
 
     work = scoring_work(documents, context, stride, virtual_tokens)
-    precisions = sorted(preflight.precisions, key=_MOST_EXACT_FIRST.index)
+    precisions = sorted(preflight.precisions, key=PRECISIONS.index)
     models = start_models(preflight, precisions, work, (documents.identity, stride, against), progress)
     sums = score_documents(models, documents, work, context, stride)
     if group.is_first:

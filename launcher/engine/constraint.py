@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from launcher.tokenizer.vocabulary import WORD_BITS
+
 if TYPE_CHECKING:
     from launcher.tokenizer.grammar import Matcher
 
@@ -17,7 +19,7 @@ class Constraint:
         self.allowed = matcher.allowed()
 
     def allows(self, token: int) -> bool:
-        word, bit = divmod(token, 32)
+        word, bit = divmod(token, WORD_BITS)
         return word < len(self.allowed) and bool(int(self.allowed[word]) >> bit & 1)
 
     def after(self, token: int) -> "Constraint":

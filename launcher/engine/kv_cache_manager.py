@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from launcher.engine.page_pool import PagePool
 from launcher.engine.sequence import Sequence
-from launcher.mesh.shapes import PAGE, WorkShape, pages_spanned
+from launcher.mesh.shapes import PAGE, WorkShape, first_page_in_view, pages_spanned
 from launcher.util.sizes import ceil_div
 
 
@@ -59,7 +59,7 @@ class KVCacheManager:
         """Gives a sequence its cached pages, unless the rest of its tokens would crowd those that are running."""
         tables = []
         for pool, window in zip(self.pools, self._windows, strict=True):
-            first = _first_in_view(cached_pages * PAGE, window)
+            first = first_page_in_view(cached_pages * PAGE, window)
             shared = [pool.share(sequence.page_hash(index)) for index in range(first, cached_pages)]
             tables.append(BlockTable(pool, window, [0] * first + shared, first))
         is_alone = not self.tables
@@ -106,7 +106,7 @@ class KVCacheManager:
         for table in self.tables[sequence]:
             for index in filled:
                 table.pages[index] = table.pool.publish(table.pages[index], sequence.page_hash(index))
-            while table.first_held < _first_in_view(num_computed, table.window):
+            while table.first_held < first_page_in_view(num_computed, table.window):
                 table.pool.release(table.pages[table.first_held])
                 table.first_held += 1
 
@@ -129,10 +129,5 @@ class KVCacheManager:
 
     @staticmethod
     def _has_in_view(pool: PagePool, window: int | None, sequence: Sequence, count: int) -> bool:
-        in_view = range(_first_in_view(count * PAGE, window), count)
+        in_view = range(first_page_in_view(count * PAGE, window), count)
         return all(pool.has(sequence.page_hash(index)) for index in reversed(in_view))
-
-
-def _first_in_view(position: int, window: int | None) -> int:
-    """The index of the oldest page that a position sees."""
-    return 0 if window is None else max(0, position - window + 1) // PAGE

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from launcher.engine.sampling_metadata import NO_TOKEN, WORD_BITS, SamplingMetadata
+from launcher.engine.sampling_metadata import NO_TOKEN, SamplingMetadata
 from launcher.engine.scheduled_batch import RowOptions
 from launcher.sampling_params import LONGEST_NGRAM
 from launcher.tokenizer.token_rules import TokenRules
+from launcher.tokenizer.vocabulary import WORD_BITS
 
 _BEFORE_THE_START = -1  # in place of a token
 

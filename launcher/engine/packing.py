@@ -7,7 +7,7 @@ end, and each pool is a ring in which a new page takes the place of the oldest.
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from launcher.mesh.shapes import PAGE, StepShape, WorkShape
+from launcher.mesh.shapes import PAGE, StepShape, WorkShape, first_page_in_view
 from launcher.util.sizes import ceil_div
 
 
@@ -113,8 +113,7 @@ class Packer:
         """Whether one replica's chunks leave alone the pages that the first of them still sees."""
         first = chunks[0]
         for window in self._windows:
-            oldest_position = 0 if window is None else max(0, first.start - window + 1)
-            oldest_page = first.first_page + oldest_position // PAGE
+            oldest_page = first.first_page + first_page_in_view(first.start, window)
             if chunks[-1].pages.stop - oldest_page > self._shape.pool_pages(window):
                 return False
         return True

@@ -13,10 +13,10 @@ from launcher.mesh.axes import VOCAB_LINE
 from launcher.sampling_params import MOST_BANNED_TOKENS, MOST_BIASES
 from launcher.spec import ModelSpec
 from launcher.tokenizer.token_rules import MOST_END_TOKENS, TokenRules
+from launcher.tokenizer.vocabulary import WORD_BITS
 from launcher.util.sizes import round_up
 
 NO_TOKEN = np.iinfo(np.int32).max  # an id past any vocabulary
-WORD_BITS = 32
 
 
 @register_dataclass

@@ -35,6 +35,11 @@ def cache_windows(spec: ModelSpec) -> tuple[int | None, ...]:
     return tuple(dict.fromkeys(window for window in spec.windows if window != 0))
 
 
+def first_page_in_view(position: int, window: int | None) -> int:
+    """The index of the oldest page that a position sees."""
+    return 0 if window is None else max(0, position - window + 1) // PAGE
+
+
 def pages_spanned(tokens: int) -> int:
     """The most pages that this many consecutive tokens can touch."""
     return ceil_div(tokens - 1, PAGE) + 1

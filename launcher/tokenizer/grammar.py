@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from launcher.errors import InputError, Option, brief
 from launcher.tokenizer.token_text import TokenText
-from launcher.tokenizer.vocabulary import Vocabulary
+from launcher.tokenizer.vocabulary import WORD_BITS, Vocabulary
 from launcher.util.limited import OverLimitError, run_limited
 from launcher.util.sizes import ceil_div
 
@@ -23,7 +23,6 @@ MOST_SCHEMA_DEPTH = 64
 _MOST_COMPILE_SECONDS = 1
 _MOST_COMPILE_BYTES = 512 << 20
 _CHILD = Path(__file__).with_name("grammar_child.py")
-_WORD_BITS = 32
 _LIMITS = LLParserLimits(max_lexer_states=20_000, verbose_errors=False)  # a state takes up to 2 kB
 # Free white space lets a small model write blank lines for ever.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -47,12 +46,12 @@ class Matcher:
         words = np.frombuffer(self._matcher.compute_bitmask(), np.uint32).copy()
         if self._matcher.is_error():
             raise InputError(self._option, f" cannot be followed: {_reason(self._matcher.get_error())}")
-        word, bit = divmod(self._vocabulary.size, _WORD_BITS)
+        word, bit = divmod(self._vocabulary.size, WORD_BITS)
         words[word] &= (1 << bit) - 1  # without the parser's own end token
         if is_complete:
             for token in self._vocabulary.end_tokens:
-                words[token // _WORD_BITS] |= 1 << token % _WORD_BITS
-        return words[: ceil_div(self._vocabulary.size, _WORD_BITS)]
+                words[token // WORD_BITS] |= 1 << token % WORD_BITS
+        return words[: ceil_div(self._vocabulary.size, WORD_BITS)]
 
     def advance(self, token: int) -> None:
         """Takes an allowed token. Any other makes the next `allowed` raise."""

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from launcher.errors import InputError, Option, Part
 from launcher.tokenizer.sentencepiece import AnyTokenizer
 
+WORD_BITS = 32  # the tokens in each word of a mask of the vocabulary
+
 
 @dataclass(frozen=True)
 class Vocabulary:
