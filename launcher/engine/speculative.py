@@ -10,7 +10,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from statistics import fmean, median
+from statistics import fmean
 
 from launcher.engine.chunk import ScheduledChunk
 from launcher.engine.draft_length import DraftLength
@@ -26,6 +26,7 @@ _MATCHES = (16, 8, 4, 2)  # tokens. The shortest is a worse bet than the draft m
 _MOST_SEQUENCES = 4  # more leave too few rows to spare
 _TIMED_STEPS = 3
 _STEPS_BETWEEN_TIMINGS = 64
+_MARGIN = 1.05  # by which a proposal must win, since plain steps are timed when few of them share a dispatch
 # These count in plain steps.
 _MOST_CREDIT = 8
 _MOST_DEBT = 3
@@ -92,7 +93,7 @@ class Proposer:
         if payoff is None:
             plain.append(seconds / max(made))
             return
-        cost = seconds / median(plain) if is_timed else _UNTIMED_COST
+        cost = _MARGIN * seconds / min(plain) if is_timed else _UNTIMED_COST
         payoff.record(fmean(made) - cost, self._steps)
         if draft_steps and all(len(chunk.draft_tokens) == draft_steps for chunk in chunks):
             self._draft_lengths[len(chunks)].record(draft_steps, [count - 1 for count in made], seconds)
