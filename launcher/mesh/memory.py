@@ -129,11 +129,11 @@ class Footprint:
             return max(scores, 3 * FLOAT32 * logit_rows * vocab)
         return scores
 
-    def host_peak_while_loading(self) -> int:
+    def host_peak_while_loading(self, shards: int = 1) -> int:
         """The most that the host holds while loading, beside any weights that stay in its memory."""
         in_hand = _LOADING_BYTES * most_weights_loading(self.spec)
         if self.is_integer:
-            in_hand += CalibrationSize.of(self.spec, 1).covariance_bytes
+            in_hand += CalibrationSize.of(self.spec, shards).covariance_bytes
         return RUNTIME_BYTES["cpu"] + in_hand + _LOADING_THREAD_BYTES * usable_cores()
 
 

@@ -69,7 +69,7 @@ class Planning:
             "bytes_per_device": best.memory.total,
             "memory": asdict(best.memory),
             "speculation_bytes": plan.draft_model_bytes,
-            "host_bytes_while_loading": plan.demand.footprint.host_peak_while_loading(),
+            "host_bytes_while_loading": plan.demand.footprint.host_peak_while_loading(plan.mesh.model),
             "step_seconds": best.step.total,
         }
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import jax
 import numpy as np
-import pytest
 
 import launcher
 from launcher.engine import calibration, loading
@@ -59,7 +58,6 @@ def test_it_measures_the_models_own_text_and_shows_each_stage(tmp_path, monkeypa
     jax.tree.map(np.testing.assert_array_equal, model.executor.weights, other.executor.weights)
 
 
-@pytest.mark.usefixtures("optimized")
 def test_a_draft_of_int4_changes_no_bit_of_int8(tmp_path, monkeypatch):
     model = launcher.load(make_tiny(tmp_path, head_dim=16).save(), precision="int8")
     monkeypatch.setattr(Payoff, "record", lambda *_: None)  # so that no timing rests the draft
