@@ -91,13 +91,13 @@ def test_integer_weights_are_the_nearest_and_multiply_as_they_read(kind, storage
     matrix, bias = matrix.astype(DTYPES[dtype]), random.normal(size=outputs).astype(np.float32)
     layer = quantize_linear(as_linear(kernels, matrix, bias), storage, kernels)
 
-    read = np.float64(jax.jit(kernels.look_up)(layer, np.arange(outputs))).T
+    read = np.asarray(jax.jit(kernels.look_up)(layer, np.arange(outputs)), np.float64).T
     integers, scales = round_matrix(matrix, storage, np.zeros(inputs, "f"), np.ones(inputs, "f"), threads=1)
-    np.testing.assert_array_equal(read, (integers * np.float64(scales)[:, None]).reshape(-1, outputs)[:inputs])
+    np.testing.assert_array_equal(read, (integers * scales.astype(np.float64)[:, None]).reshape(-1, outputs)[:inputs])
     repacked = replace(layer, weight=kernels.pack_integers(integers, scales, storage))
     np.testing.assert_array_equal(jax.jit(kernels.look_up)(repacked, np.arange(outputs)), read.T)
-    weight_steps = np.repeat(np.abs(np.float64(scales)), storage.group, 0)[:inputs]
-    exact = np.float64(matrix)
+    weight_steps = np.repeat(np.abs(scales.astype(np.float64)), storage.group, 0)[:inputs]
+    exact = matrix.astype(np.float64)
     is_clipped = (integers == storage.highest).reshape(-1, outputs)[:inputs]
     assert (np.abs(read - exact) <= np.where(is_clipped, 1, 0.501) * weight_steps + np.abs(exact) / 256).all()
 
