@@ -8,12 +8,12 @@ from itertools import product
 import numpy as np
 
 from launcher.loader.statistics import InputStatistics
+from launcher.mesh.calibration import TILE_COLUMNS
 from launcher.model.rounding import empty_integers, group_scales, inverse_of, nearest_integers, smoothed
 from launcher.storage import Storage
 from launcher.util.threads import map_in_threads, run_in_threads
 
 _DAMPING = 0.05  # the share of each variance that is taken to be noise, since other text will differ
-_TILE_COLUMNS = 4096  # a group's errors stay in a core's cache
 
 
 def round_with_feedback(
@@ -38,13 +38,13 @@ def round_with_feedback(
     def round_tile(tile: tuple[int, int]) -> None:
         block, first_column = tile
         rows = statistics.blocks[block]
-        columns = slice(first_column, first_column + _TILE_COLUMNS)
+        columns = slice(first_column, first_column + TILE_COLUMNS)
         groups = slice(rows.start // storage.group, None)
         values = smoothed(matrix[rows, columns], means[rows], factors[rows])
         with np.errstate(invalid="ignore"):  # a weight that is not finite lives on in its scale
             _round_block(values, feedbacks[block], storage, integers[groups, :, columns], scales[groups, columns])
 
-    tiles = product(range(len(feedbacks)), range(0, matrix.shape[1], _TILE_COLUMNS))
+    tiles = product(range(len(feedbacks)), range(0, matrix.shape[1], TILE_COLUMNS))
     run_in_threads(round_tile, tiles, threads)
     return integers, scales
 

@@ -7,6 +7,7 @@ from launcher.mesh.shapes import ladder
 from launcher.spec import ModelSpec
 from launcher.storage import INT8
 
+TILE_COLUMNS = 4096  # of a block that one thread rounds, so that a group's errors stay in a core's cache
 _TEXT_TOKENS = 64
 _FEWEST_TEXTS = 16
 _MOST_TEXTS = 64

@@ -9,7 +9,7 @@ from functools import cached_property
 from launcher.devices.cpu import usable_cores
 from launcher.devices.device import Device, Platform
 from launcher.mesh.axes import heads_per_shard, shard_size
-from launcher.mesh.calibration import CalibrationSize
+from launcher.mesh.calibration import TILE_COLUMNS, CalibrationSize
 from launcher.mesh.shapes import LOGIT_ROWS, PAGE, StepShape, WorkShape
 from launcher.spec import Axis, ModelSpec
 from launcher.storage import INT4, INT8, asked_storage
@@ -133,7 +133,8 @@ class Footprint:
         """The most that the host holds while loading, beside any weights that stay in its memory."""
         in_hand = _LOADING_BYTES * most_weights_loading(self.spec)
         if self.is_integer:
-            in_hand += CalibrationSize.of(self.spec, shards).covariance_bytes
+            calibration = CalibrationSize.of(self.spec, shards)
+            in_hand += calibration.covariance_bytes + FLOAT32 * calibration.block * TILE_COLUMNS * usable_cores()
         return RUNTIME_BYTES["cpu"] + in_hand + _LOADING_THREAD_BYTES * usable_cores()
 
 

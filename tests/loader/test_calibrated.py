@@ -58,7 +58,7 @@ def test_feedback_shrinks_the_error_of_unseen_inputs_on_any_number_of_threads(mo
     nearest = as_floats(*round_matrix(MATRIX, storage, ZEROS, ONES, 1))
     fed_back = as_floats(*round_with_feedback(MATRIX, storage, ZEROS, ONES, statistics, 1))
     assert np.std(unseen @ (fed_back - MATRIX)) < 0.5 * np.std(unseen @ (nearest - MATRIX))
-    monkeypatch.setattr("launcher.loader.gptq._TILE_COLUMNS", 32)
+    monkeypatch.setattr("launcher.loader.gptq.TILE_COLUMNS", 32)
     alone, together = (round_with_feedback(MATRIX, storage, ZEROS, ONES, statistics, threads) for threads in (1, 3))
     jax.tree.map(np.testing.assert_array_equal, alone, together)
 
