@@ -11,7 +11,7 @@ import pytest
 import launcher
 from launcher import InputError
 from launcher.engine.draft_model import make_draft_model
-from launcher.engine.speculative import Proposer
+from launcher.engine.speculative import Payoff, Proposer
 from launcher.mesh.shapes import Work
 from launcher.sampling_params import SamplingParams
 from launcher.tokenizer.grammar import Matcher
@@ -121,6 +121,7 @@ def test_neither_a_batch_nor_speculation_changes_a_draw(steered, grammar, monkey
     alone = [completions(steered, PROMPT, no_speculation=True, **each)[0] for each in (options, plain)]
     mixed = together(steered, [(PROMPT, options), (PROMPT, plain), ([9], {"beams": 2, "max_new_tokens": 9})])
     assert [sequence.completion() for sequence in mixed[:2]] == alone
+    monkeypatch.setattr(Payoff, "record", lambda *_: None)  # so that no timing rests the draft
     proposer = Proposer(steered.executor, True)
     proposer._draft_model = make_draft_model(steered.executor)
     monkeypatch.setattr(steered, "proposer", proposer)

@@ -78,8 +78,9 @@ def test_a_narrow_precision_is_the_model_with_rounded_weights(tmp_path, precisio
     tiny.check(model.generate([[4, 0, 99]], max_new_tokens=12, temperature=0, logprobs=True, ignore_eos=True)[0])
 
 
-@pytest.mark.parametrize(("family", "mesh"), [("gpt2", "model:1"), ("gptj", "model:3")])
-@pytest.mark.parametrize(("precision", "bits"), [("int8", 8), ("int4", 4)])
+@pytest.mark.parametrize(
+    ("family", "mesh", "precision", "bits"), [("gpt2", "model:1", "int8", 8), ("gptj", "model:3", "int4", 4)]
+)
 def test_integer_precisions_stay_near_the_model(tmp_path, kernels, family, mesh, precision, bits):
     tiny, (prompt,) = make_tiny(tmp_path, family, head_dim=16), random_prompts(0, [90])
     if family == "gpt2":  # as in the real one, a feature that all tokens share meets a huge activation

@@ -274,6 +274,8 @@ def test_kernels_built_for_another_processor(setup, settings):
     chosen = (
         "not (another_processor or narrow_tile or speculation or jax or xla or int8-float32 or look_up and float32)"
     )
+    if setup:  # only what the layout changes, since `test_emulated.py` runs AVX-512's own code
+        chosen = "(look_up and bfloat16 or int8-bfloat16 and numba or random_schedules and int16) and not xla"
     arguments = [__file__, "-q", "--noconftest", "-p", "no:cacheprovider", "-k", chosen]
     result = launch(*arguments, start=start, cwd=ROOT, status=None, JAX_PLATFORMS="cpu", **settings)
     assert result.returncode == 0, result.stdout
