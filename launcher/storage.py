@@ -23,9 +23,6 @@ class Storage:
     def highest(self) -> int:
         return -self.lowest - 1
 
-    def padded_inputs(self, inputs: int) -> int:
-        return inputs + -inputs % (self.group or 1)
-
 
 STORAGES = {
     storage.name: storage

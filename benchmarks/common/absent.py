@@ -22,6 +22,7 @@ from launcher.model.kernels.xla.products import Arithmetic
 from launcher.model.transformer import Transformer
 from launcher.runtime.process_group import ProcessGroup
 from launcher.spec import ModelSpec
+from launcher.util.sizes import ceil_div
 
 SAMPLED = RowOptions(temperature=0.9, top_k=0, top_p=1, penalty=1, top_p_first=0, entmax=0, logprobs=0)
 EVERY_OPTION = RowOptions(temperature=0.9, top_k=40, top_p=0.9, penalty=1.1, top_p_first=1, entmax=1, logprobs=5)
@@ -38,7 +39,7 @@ class _HollowKernels(XlaKernels):
 
     def quantize(self, layer, storage, means, factors):
         inputs, outputs = layer.weight.shape
-        groups = storage.padded_inputs(inputs) // storage.group
+        groups = ceil_div(inputs, storage.group)
         integers = hollow((groups, storage.group * storage.bits // 8, outputs), np.int8)
         return integers, hollow((groups, 1, outputs), ml_dtypes.bfloat16)
 

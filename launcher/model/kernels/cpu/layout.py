@@ -44,7 +44,7 @@ class Product:
         """Rows of inputs are padded to a multiple of this. Narrow ones are rounded so many at a time."""
         if self.inputs == "bfloat16":
             return 32
-        return self.weights.group or step_inputs(self.weights)
+        return run_inputs(self.weights)
 
     @property
     def inputs_per_word(self) -> int:
@@ -69,8 +69,13 @@ def step_bytes(storage: Storage) -> int:
     return target.PANEL * step_inputs(storage) * storage.bits // 8
 
 
+def run_inputs(storage: Storage) -> int:
+    """The inputs of a group, or else of a step. A panel holds a whole number of such runs."""
+    return storage.group or step_inputs(storage)
+
+
 def padded_inputs(storage: Storage, inputs: int) -> int:
-    return round_up(inputs, storage.group or step_inputs(storage))
+    return round_up(inputs, run_inputs(storage))
 
 
 def panel_bytes(storage: Storage, inputs: int) -> int:

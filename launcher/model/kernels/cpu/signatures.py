@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from launcher.mesh.shapes import PAGE
-from launcher.model.kernels.cpu.layout import Product, panel_bytes, step_inputs
+from launcher.model.kernels.cpu.layout import Product, panel_bytes, run_inputs, step_inputs
 from launcher.model.kernels.cpu.target import BLOCK, DEPTH, PANEL, TILE_ROWS
 from launcher.storage import INT4, INT8, STORAGES, Storage
 from launcher.util.sizes import ceil_div
@@ -97,7 +97,7 @@ def _packed(storage: Storage, runs: str = "runs") -> Buffer:
 
 def runs_of(storage: Storage, inputs: int) -> int:
     """The groups, or else the steps, in a panel."""
-    return ceil_div(inputs, storage.group or step_inputs(storage))
+    return ceil_div(inputs, run_inputs(storage))
 
 
 NORMALIZE = Signature(

@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba import types
 
 from launcher.model.kernels.cpu import signatures
-from launcher.model.kernels.cpu.layout import field_shifts, panel_bytes, step_bytes, step_inputs
+from launcher.model.kernels.cpu.layout import field_shifts, panel_bytes, run_inputs, step_bytes, step_inputs
 from launcher.model.kernels.cpu.source import vectors as v
 from launcher.model.kernels.cpu.source.arguments import job_reader
 from launcher.model.kernels.cpu.source.numba_internals import for_range, primitive, stack_variable
@@ -24,7 +24,7 @@ def quantize_kernel(source: Storage, result: Storage) -> Kernel:
     quantize_group = primitive(types.int64(*[types.int64] * 6), partial(_emit_group, source, result))
     group = result.group
     group_bytes = panel_bytes(result, group)
-    run_bytes = panel_bytes(source, source.group or step_inputs(source))
+    run_bytes = panel_bytes(source, run_inputs(source))
 
     def quantize(job: int, first: int, last: int, _thread: int) -> int:
         args = read_job(job)
